@@ -1,0 +1,1 @@
+"""Conditional means of the gaps under a known model."""

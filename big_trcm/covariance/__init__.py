@@ -1,0 +1,1 @@
+"""Covariance estimators: thresholding, neighbors and the L2 penalty."""

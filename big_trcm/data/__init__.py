@@ -1,0 +1,1 @@
+"""Users' formats and labels, in and out."""

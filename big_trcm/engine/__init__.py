@@ -1,0 +1,1 @@
+"""Blocks, passes, the memory plan and progress: the only code that builds Dask graphs."""

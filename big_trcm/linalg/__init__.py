@@ -1,0 +1,1 @@
+"""Covariance operators and solvers, on numpy arrays alone."""

@@ -1,0 +1,1 @@
+"""Fitting and choosing transposable regularized covariance models."""

@@ -1,0 +1,1 @@
+"""Zarr stores, scratch space, and committing an output."""
