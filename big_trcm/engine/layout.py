@@ -1,0 +1,168 @@
+"""Viewing an array of any number of axes and any chunking as blocks of rows, and back."""
+
+import itertools
+import math
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+from dask.utils import format_bytes
+
+from big_trcm.engine.blocks import RowBlocks, Tiles, index_dtype, regroup, split_rows
+from big_trcm.engine.handles import Deferred, Handle, Shelf, defer, load
+from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.passes import Engine
+
+Edges = list[np.ndarray]
+Cut = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which axes of an array are stacked, in C order, into the rows and into the columns."""
+
+    shape: tuple[int, ...]
+    row_axes: tuple[int, ...]
+    column_axes: tuple[int, ...]
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.row_axes)
+
+    @property
+    def column_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.column_axes)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return math.prod(self.row_shape), math.prod(self.column_shape)
+
+    @property
+    def transposed(self) -> "Layout":
+        return Layout(self.shape, self.column_axes, self.row_axes)
+
+    def fold(self, piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """A rectangular piece of the array as a C-ordered matrix."""
+        n_rows = math.prod(piece.shape[axis] for axis in self.row_axes)
+        moved = piece.transpose(self.row_axes + self.column_axes)
+        with np.errstate(invalid="ignore"):  # Casting a signalling NaN is harmless.
+            return np.ascontiguousarray(moved, dtype).reshape(n_rows, -1)
+
+    def unfold(self, block: np.ndarray, row_shape: tuple[int, ...]) -> np.ndarray:
+        """Whole rows that form a box of ``row_shape``, as a piece of the array."""
+        piece = block.reshape(row_shape + self.column_shape)
+        return piece.transpose(np.argsort(self.row_axes + self.column_axes))
+
+
+def row_blocks(
+    engine: Engine, values: np.ndarray | da.Array, layout: Layout, dtype: np.dtype
+) -> RowBlocks:
+    """The array as blocks of whole rows, of a size that suits the memory plan.
+
+    Nothing is read if its chunks already allow that. Otherwise it is regrouped, in one read.
+    """
+    if isinstance(values, np.ndarray):
+        return _blocks_of_numpy(engine, values, layout, dtype)
+    _check_chunks(engine, values, dtype)
+    cells = engine.plan.block_bytes // dtype.itemsize
+    edges = [np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks]
+    edges = _merge(edges, layout.row_axes + layout.column_axes, cells)
+    merged = values.rechunk(tuple(tuple(np.diff(cuts).tolist()) for cuts in edges), method="tasks")
+    rows = [_numbers(cut, layout.row_shape) for cut in _cuts(edges, layout.row_axes)]
+    columns = [_numbers(cut, layout.column_shape) for cut in _cuts(edges, layout.column_axes)]
+    chunks = merged.to_delayed().transpose(layout.row_axes + layout.column_axes)
+    handles = [
+        [defer(layout.fold, chunk, dtype) for chunk in band]
+        for band in chunks.reshape(len(rows), -1)
+    ]
+    shape = layout.matrix_shape
+    if len(columns) == 1 and max(map(len, rows)) <= max(1, 2 * cells // shape[1]):
+        return RowBlocks(shape, dtype, rows, [band[0] for band in handles])
+    groups = split_rows(np.concatenate(rows), cells // shape[1])
+    return regroup(engine, Tiles(shape, dtype, rows, columns, handles), groups)
+
+
+def to_numpy(engine: Engine, blocks: RowBlocks, layout: Layout) -> np.ndarray:
+    """The blocks as one array in the driver's memory."""
+    matrix = np.full(blocks.shape, np.nan, blocks.dtype)
+    cell_bytes = 4 * blocks.dtype.itemsize
+    for rows, block in blocks.map(engine, np.asarray, label="gathering", cell_bytes=cell_bytes):
+        matrix[rows] = block
+    return layout.unfold(matrix, layout.row_shape)
+
+
+def to_lazy(engine: Engine, blocks: RowBlocks, layout: Layout) -> da.Array:
+    """The blocks as a Dask array with regular chunks, which keeps its own scratch alive."""
+    edges = _whole_row_edges(layout, engine.plan.block_bytes // blocks.dtype.itemsize)
+    cuts = _cuts(edges, layout.row_axes)
+    boxes = regroup(engine, blocks, [_numbers(cut, layout.row_shape) for cut in cuts])
+    name = f"blocks-{uuid.uuid4().hex}"
+    graph: dict[Any, Any] = {f"{name}-scratch": DataNode(f"{name}-scratch", boxes.shelves)}
+    positions = itertools.product(*(range(len(edges[axis]) - 1) for axis in layout.row_axes))
+    for position, cut, handle in zip(positions, cuts, boxes.handles, strict=True):
+        index = dict(zip(layout.row_axes, position, strict=True))
+        key = (name, *(index.get(axis, 0) for axis in range(len(edges))))
+        piece = Deferred(layout.unfold, (handle, tuple(part.stop - part.start for part in cut)))
+        graph[key] = Task(key, _read_piece, piece, TaskRef(f"{name}-scratch"))
+    chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in edges)
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(edges), blocks.dtype))
+
+
+def _read_piece(piece: Handle, _keep_alive: tuple[Shelf, ...]) -> np.ndarray:
+    return load(piece)
+
+
+def _blocks_of_numpy(
+    engine: Engine, values: np.ndarray, layout: Layout, dtype: np.dtype
+) -> RowBlocks:
+    edges = _whole_row_edges(layout, engine.plan.block_bytes // dtype.itemsize)
+    # Workers read a large array from scratch, so that it stays out of the scheduler.
+    shelf = engine.shelf(values.nbytes) if engine.client else Shelf()
+    rows, handles = [], []
+    for cut in _cuts(edges, layout.row_axes):
+        index = dict(zip(layout.row_axes, cut, strict=True))
+        piece = values[tuple(index.get(axis, slice(None)) for axis in range(values.ndim))]
+        rows.append(_numbers(cut, layout.row_shape))
+        handles.append(defer(layout.fold, shelf.put(piece), dtype))
+    return RowBlocks(layout.matrix_shape, dtype, rows, handles, (shelf,))
+
+
+def _check_chunks(engine: Engine, values: da.Array, dtype: np.dtype) -> None:
+    needed = 3 * math.prod(values.chunksize) * dtype.itemsize
+    if needed > engine.plan.budget:
+        raise MemoryBudgetError(
+            f"Reading one chunk of shape {values.chunksize} needs about {format_bytes(needed)}, "
+            f"but the budget is {format_bytes(engine.plan.budget)}. Raise memory=, or store the "
+            "array in smaller chunks."
+        )
+
+
+def _whole_row_edges(layout: Layout, cells: int) -> Edges:
+    edges = [
+        np.array([0, size]) if axis in layout.column_axes else np.arange(size + 1)
+        for axis, size in enumerate(layout.shape)
+    ]
+    return _merge(edges, layout.row_axes, cells)
+
+
+def _merge(edges: Edges, axes: tuple[int, ...], cells: int) -> Edges:
+    """Join neighboring chunks, along the last of ``axes`` first, up to ``cells`` each."""
+    edges = list(edges)
+    for axis in reversed(axes):
+        factor = max(1, cells // math.prod(int(np.diff(cuts).max()) for cuts in edges))
+        edges[axis] = np.append(edges[axis][:-1:factor], edges[axis][-1])
+    return edges
+
+
+def _cuts(edges: Edges, axes: tuple[int, ...]) -> list[Cut]:
+    spans = [itertools.starmap(slice, itertools.pairwise(edges[axis].tolist())) for axis in axes]
+    return list(itertools.product(*spans))
+
+
+def _numbers(cut: Cut, shape: tuple[int, ...]) -> np.ndarray:
+    """The C-order positions of a box within an array of this shape."""
+    box = np.ix_(*(np.arange(part.start, part.stop) for part in cut))
+    return np.ravel_multi_index(box, shape).ravel().astype(index_dtype(math.prod(shape)))

@@ -1,0 +1,271 @@
+"""Running a kernel over many tasks, on Dask's threads or on the active cluster."""
+
+import copy
+import functools
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import dask
+import distributed
+from dask.delayed import Delayed
+from dask.utils import format_bytes
+from tqdm.auto import tqdm
+
+from big_trcm.engine.handles import Shelf, load, opaque
+from big_trcm.engine.memory import plan_memory
+from big_trcm.engine.threads import serial_blas
+from big_trcm.storage.scratch import ScratchDirectory
+
+T = TypeVar("T")
+Task = tuple[Any, ...]
+
+_FAN_IN = 4
+# On a cluster, arrays kept in memory travel through the driver, so only small ones are.
+_LARGEST_IN_TRANSIT = 8 * 2**20
+
+
+class Engine:
+    """One job's workers, memory plan, scratch space and progress bar.
+
+    A task is a tuple of arguments for a module-level kernel. Handles among them arrive loaded,
+    and an object that many tasks share is sent once. Use the engine as a context manager, so
+    that a job that fails leaves no scratch behind.
+
+    Parameters
+    ----------
+    memory : int or str, optional
+        The working budget of each worker.
+    scratch : path, optional
+        The directory in which to make scratch space. Every worker must see it.
+    progress : bool, optional
+        Whether to show a bar. By default one appears on a terminal when a pass is slow.
+    """
+
+    def __init__(
+        self,
+        memory: int | str | None = None,
+        scratch: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self.client = _active_client()
+        self.plan = plan_memory(memory, self.client)
+        self.n_passes = 0
+        self._progress = progress
+        self._scratch = _check_scratch(scratch)
+        self._directories: weakref.WeakSet[ScratchDirectory] = weakref.WeakSet()
+        self._cached: weakref.WeakKeyDictionary[Shelf, int] = weakref.WeakKeyDictionary()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is not None:
+            for directory in self._directories:
+                directory.remove()
+
+    def on_driver(self) -> Self:
+        """An engine on this process's threads, for work on a sample. It counts its own passes."""
+        local = copy.copy(self)
+        local.client = None
+        local.plan = replace(plan_memory(None, None), budget=self.plan.budget)
+        return local
+
+    def fits(self, nbytes: int) -> bool:
+        """Whether this much more may stay in memory between passes."""
+        room = self.plan.budget // 2 - sum(self._cached.values())
+        return nbytes <= (room if self.client is None else min(room, _LARGEST_IN_TRANSIT))
+
+    def shelf(self, nbytes: int) -> Shelf:
+        """Room for arrays of this total size: in memory if they fit, else in scratch."""
+        if self.fits(nbytes):
+            shelf = Shelf()
+            self._cached[shelf] = nbytes
+            return shelf
+        return self.scratch_shelf(nbytes)
+
+    def scratch_shelf(self, nbytes: int) -> Shelf:
+        """Room in scratch, once it is known to exist and to be visible to every worker."""
+        self.check_scratch(nbytes)
+        directory = ScratchDirectory(self._scratch)
+        self._directories.add(directory)
+        if self.client and not all(self.client.run(os.path.isdir, directory.path).values()):
+            raise OSError(
+                f"Some workers cannot see the scratch directory {self._scratch}. "
+                "Pass scratch= a directory that they share with this process."
+            )
+        return Shelf(directory)
+
+    def check_scratch(self, nbytes: int) -> None:
+        """Refuse a job whose intermediate arrays fit neither in memory nor in scratch."""
+        free = shutil.disk_usage(self._scratch).free
+        if nbytes > free and not self.fits(nbytes):
+            raise OSError(
+                f"This job needs about {format_bytes(nbytes)} of scratch space, but "
+                f"{self._scratch} has {format_bytes(free)} free. Pass scratch= a larger disk."
+            )
+
+    def map(
+        self, kernel: Callable[..., T], tasks: Sequence[Task], *, label: str, peak_bytes: int
+    ) -> Iterator[T]:
+        """Yield ``kernel(*task)`` in order, holding only a few results for each thread.
+
+        ``peak_bytes`` is what one task needs. ``label`` names the work, as in "reading rows".
+        """
+        return self._run(kernel, tasks, None, label, peak_bytes)
+
+    def reduce(
+        self,
+        kernel: Callable[..., T],
+        tasks: Sequence[Task],
+        combine: Callable[[T, T], T],
+        *,
+        label: str,
+        peak_bytes: int,
+    ) -> T:
+        """Combine the results in a tree whose shape, and so rounding, depends only on their
+        number."""
+        partial = list(self._run(kernel, tasks, combine, label, peak_bytes))
+        return _tree(partial, functools.partial(_fold, combine))
+
+    def progress_bar(self, label: str, total: int | None) -> tqdm:
+        hidden = None if self._progress is None else not self._progress
+        return tqdm(
+            desc=label, total=total, disable=hidden, leave=False, delay=0 if hidden is False else 2
+        )
+
+    def _run(
+        self,
+        kernel: Callable[..., T],
+        tasks: Sequence[Task],
+        combine: Callable[[T, T], T] | None,
+        label: str,
+        peak_bytes: int,
+    ) -> Iterator[T]:
+        slots = self.plan.concurrency(peak_bytes, label)
+        # What is cached has already taken its part of the budget.
+        room = self.plan.budget - sum(self._cached.values())
+        slots = max(1, min(slots, room // max(peak_bytes, 1)))
+        self.n_passes += 1
+        if len(tasks) == 1 and not self.client and not any(map(dask.is_dask_collection, tasks[0])):
+            return iter([kernel(*map(load, tasks[0]))])
+        # Waves bound the graph and the results in flight. Each is a whole branch of the tree.
+        size = _FAN_IN
+        while size < 8 * slots * self.plan.workers:
+            size *= _FAN_IN
+        waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]
+        graphs = (_graph(kernel, wave, combine, slots if self.client else None) for wave in waves)
+        results = _on_cluster(self.client, graphs) if self.client else _on_threads(slots, graphs)
+        return self._report(label, waves, results)
+
+    def _report(
+        self, label: str, waves: list[Sequence[Task]], results: Iterator[Sequence[T]]
+    ) -> Iterator[T]:
+        with self.progress_bar(label, sum(map(len, waves))) as bar:
+            for wave, finished in zip(waves, results, strict=True):
+                bar.update(len(wave))
+                yield from finished
+
+
+def _active_client() -> distributed.Client | None:
+    try:
+        return distributed.default_client()
+    except ValueError:
+        return None
+
+
+def _check_scratch(scratch: str | os.PathLike[str] | None) -> Path:
+    if scratch is None:
+        return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+    path = Path(scratch).expanduser().resolve()
+    if "://" in str(scratch) or (path.exists() and not path.is_dir()):
+        raise NotADirectoryError(f"scratch={scratch!r} must be a directory on a mounted disk.")
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _graph(
+    kernel: Callable[..., T],
+    tasks: Sequence[Task],
+    combine: Callable[[T, T], T] | None,
+    slots: int | None,
+) -> list[Delayed]:
+    nodes: dict[int, Delayed] = {}
+
+    def node(value: Any) -> Delayed:
+        if isinstance(value, Delayed):
+            return value
+        if id(value) not in nodes:
+            nodes[id(value)] = opaque(_Argument(value))
+        return nodes[id(value)]
+
+    call = dask.delayed(_execute, name=getattr(kernel, "__name__", "kernel").strip("_"))
+    results = [call(node(kernel), slots, *map(node, task)) for task in tasks]
+    if combine is None:
+        return results
+    return [_tree(results, functools.partial(dask.delayed(_fold), combine))]
+
+
+class _Argument:
+    """Hides a value from Dask, which would take a tuple for a call and a string for a key."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _execute(kernel: _Argument, slots: int | None, *args: Any) -> Any:
+    with _gate(slots), serial_blas():
+        return kernel.value(*(load(a.value) if isinstance(a, _Argument) else a for a in args))
+
+
+@functools.cache
+def _gate(slots: int | None) -> threading.Semaphore:
+    """Holds back a worker's spare threads when the budget has no room for them."""
+    return threading.Semaphore(slots or 2**30)
+
+
+def _fold(combine: Callable[[T, T], T], *values: T) -> T:
+    return functools.reduce(combine, values)
+
+
+def _tree(values: list[T], fold: Callable[..., T]) -> T:
+    while len(values) > 1:
+        values = [fold(*values[i : i + _FAN_IN]) for i in range(0, len(values), _FAN_IN)]
+    return values[0]
+
+
+def _on_threads(slots: int, graphs: Iterable[list[Delayed]]) -> Iterator[Sequence[Any]]:
+    with ThreadPoolExecutor(slots) as pool:
+        for graph in graphs:
+            with serial_blas():
+                results = dask.compute(*graph, scheduler="threads", pool=pool)
+            yield results
+
+
+def _on_cluster(
+    client: distributed.Client, graphs: Iterable[list[Delayed]]
+) -> Iterator[Sequence[Any]]:
+    # The next wave is queued while this one runs, so that no worker waits for the slowest.
+    running: deque[list[distributed.Future]] = deque()
+    try:
+        for graph in graphs:
+            with warnings.catch_warnings():
+                # Dask advises scattering, but scattered data is lost with its worker.
+                warnings.filterwarnings("ignore", "Sending large graph")
+                running.append(client.compute(graph))
+            if len(running) > 1:
+                yield client.gather(running.popleft())
+        while running:
+            yield client.gather(running.popleft())
+    finally:
+        for futures in running:
+            client.cancel(futures)
