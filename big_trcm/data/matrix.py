@@ -1,0 +1,58 @@
+"""Which axes of a labelled array form the rows and the columns, and where its lines lie."""
+
+from collections.abc import Hashable, Sequence
+from numbers import Integral
+from typing import TypeAlias
+
+from big_trcm.data.inputs import Labelled
+from big_trcm.engine.layout import Layout
+
+Dim: TypeAlias = Hashable | Sequence[Hashable] | None
+
+
+def matrix_layout(x: Labelled, dim: Dim = None) -> Layout:
+    """``dim`` names or numbers the axes that form the columns; the others stack into rows.
+
+    By default a matrix stays as it is, and with more axes time forms the columns.
+    """
+    ndim = len(x.shape)
+    if dim is None:
+        columns = [1] if ndim == 2 else [_time_axis(x)]
+    else:
+        names = dim if isinstance(dim, list | tuple) else [dim]
+        columns = sorted({_axis(x, name) for name in names})
+    if not 0 < len(columns) < ndim:
+        raise ValueError(f"dim={dim!r} must name some of the axes {x.dims}, but not all of them.")
+    rows = tuple(axis for axis in range(ndim) if axis not in columns)
+    return Layout(x.shape, rows, tuple(columns))
+
+
+def _axis(x: Labelled, name: Hashable) -> int:
+    if name in x.dims:
+        return x.dims.index(name)
+    if isinstance(name, Integral) and -len(x.dims) <= int(name) < len(x.dims):
+        return int(name) % len(x.dims)
+    raise ValueError(f"dim={name!r} is not an axis of the data; its axes are {x.dims}.")
+
+
+def _time_axis(x: Labelled) -> int:
+    named = [axis for axis, name in enumerate(x.dims) if str(name).lower() == "time"]
+    dated = [axis for axis, name in enumerate(x.dims) if _holds_time(x, name)]
+    if len(named or dated) != 1:
+        raise ValueError(
+            f"The data has the axes {x.dims}, and no single one of them is time. Pass dim= the "
+            "name or number of the axis that forms the columns; the others are stacked into rows."
+        )
+    return (named or dated)[0]
+
+
+def _holds_time(x: Labelled, name: Hashable) -> bool:
+    if name not in x.coords:
+        return False
+    coordinate = x.coords[name]
+    units = coordinate.attrs.get("units", coordinate.encoding.get("units"))
+    return (
+        coordinate.dtype.kind == "M"
+        or coordinate.attrs.get("axis") == "T"
+        or " since " in str(units)
+    )
