@@ -1,0 +1,80 @@
+"""Paths and URLs: one spelling for each place, and the Zarr store that lives there."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import fsspec
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+Location: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_NODE_DOCUMENTS = ("zarr.json", ".zgroup", ".zarray")
+
+
+def resolve(location: Location) -> str:
+    """Return a URL, or an absolute path with its links followed.
+
+    Workers need not share our working directory. ``file://`` URLs become paths, because only
+    Zarr's local store writes a chunk atomically.
+    """
+    text = os.fspath(location)
+    if text.startswith(("file://", "local://")):
+        text = fsspec.url_to_fs(text)[1]
+    return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().resolve())
+
+
+def is_url(location: str) -> bool:
+    """Tell a URL from a local path."""
+    return "://" in location
+
+
+def filesystem(location: str, options: StorageOptions) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Return the file system of a resolved location, and the path within it."""
+    if not is_url(location):
+        return fsspec.filesystem("file"), Path(location).as_posix()
+    # A cached listing would not show what Zarr or a worker has written since.
+    return fsspec.url_to_fs(location, **{"use_listings_cache": False, **(options or {})})
+
+
+def split(location: str) -> tuple[str, str]:
+    """Return the parent and the name of a resolved location; a host has no parent."""
+    if not is_url(location):
+        return str(Path(location).parent), Path(location).name
+    parent, _, name = location.rpartition("/")
+    return (parent, name) if is_url(parent) and "::" not in location else ("", name)
+
+
+def overlap(first: str, second: str) -> bool:
+    """Tell whether two resolved locations are the same, or one lies inside the other."""
+    a, b = _parts(first), _parts(second)
+    return a[: len(b)] == b[: len(a)]
+
+
+def _parts(location: str) -> tuple[str, ...]:
+    return tuple(filter(None, location.split("/"))) if is_url(location) else Path(location).parts
+
+
+def holds_zarr(location: str, options: StorageOptions) -> bool:
+    """Tell whether a Zarr group or array starts at a resolved location."""
+    fs, path = filesystem(location, options)
+    return any(fs.exists(f"{path}/{document}") for document in _NODE_DOCUMENTS)
+
+
+def open_store(location: str, options: StorageOptions, *, read_only: bool = True) -> Store:
+    """Return the Zarr store at a resolved location, without touching it."""
+    if is_url(location):
+        return FsspecStore.from_url(location, dict(options or {}), read_only=read_only)
+    return LocalStore(location, read_only=read_only)
+
+
+def locate(store: Store) -> str | None:
+    """Return the resolved location of a store, or None if it has none, as in memory."""
+    if isinstance(store, WrapperStore):
+        return locate(store._store)
+    if isinstance(store, FsspecStore):
+        return resolve(store.fs.unstrip_protocol(store.path)) if store.path else None
+    return resolve(store.root) if isinstance(store, LocalStore) else None

@@ -1,0 +1,68 @@
+"""The completion record, and reading a store that has one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import zarr
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import StorePath, WrapperStore
+
+from big_trcm.storage.locations import locate
+
+VERSION = 1
+
+#: The subgroup whose attributes are the record. Among the root's own attributes, xarray would
+#: carry the record into copies that it is not true of.
+RECORD = "_big_trcm"
+
+
+class DamagedStoreError(OSError):
+    """A store written by this library is unfinished, or has lost or corrupted a chunk."""
+
+
+def read_record(group: zarr.Group) -> Mapping[str, Any] | None:
+    """Return the checked completion record of a group, or None if we did not write it."""
+    holder = group.get(RECORD) if group.metadata.zarr_format == 3 else None
+    if holder is None:
+        return None
+    record = holder.attrs.asdict()
+    if record.get("version") != VERSION:
+        raise ValueError(
+            f"{describe(group)} has format version {record.get('version')!r}, but this release "
+            f"of big_trcm reads version {VERSION}. Upgrade big_trcm to open it."
+        )
+    if record.get("complete") is not True:
+        raise DamagedStoreError(
+            f"{describe(group)} is unfinished: the job that writes it has failed or is still "
+            "running. Wait for it, or run it again with overwrite=True."
+        )
+    return record
+
+
+def describe(node: zarr.Array | zarr.Group) -> str:
+    """Say where an array or group is, for a message."""
+    return f"{locate(node.store) or node.store}/{node.path}".rstrip("/")
+
+
+def read_verified(array: zarr.Array, selection: Any) -> Any:
+    """Read from an array that we wrote, raising if a chunk is absent or fails its checksum."""
+    path = StorePath(_NoMissingChunks(array.store), array.path)
+    try:
+        return zarr.Array(zarr.AsyncArray(array.metadata, path))[selection]
+    except (FileNotFoundError, RuntimeError, ValueError) as error:  # the last two: from codecs
+        raise DamagedStoreError(
+            f"{describe(array)} is damaged ({error}). Restore it from a copy, or write it again."
+        ) from error
+
+
+class _NoMissingChunks(WrapperStore[Store]):
+    """Raises where Zarr would quietly put the fill value in place of a chunk."""
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is None:
+            raise FileNotFoundError(f"chunk {key} is missing")
+        return chunk
