@@ -1,0 +1,198 @@
+"""The passes that find the edges: sizing tiles, estimating, and visiting every pair of panels."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from big_trcm.covariance.pairwise import Panel, shared_sums
+from big_trcm.covariance.ranking import strength, strongest
+from big_trcm.covariance.thresholding import Rule, edge_dtype, edges_from_sums, find_edges
+from big_trcm.data.labelled import Labelled
+from big_trcm.engine.handles import Kept, Shelf, load
+from big_trcm.engine.layout import Layout, row_blocks
+from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.pairs import Band, cut_into_bands, map_pairs, select_rows
+from big_trcm.engine.passes import Engine
+
+# A task's peak memory for each pair of lines, if all have gaps and all are edges, and for each
+# cell of a tile of the data.
+_PAIR_BYTES = 120
+_CELL_BYTES = 80
+# The float32 products of the tallest panels stay in the processor's cache until they are screened.
+_TALLEST, _SHORTEST = 1536, 16
+# The driver's peak for each edge: while the CSR array is built, and while `top_k` are ranked.
+_EDGE_BYTES, _RANKED_BYTES = 80, 240
+_SAMPLE_LINES = 512
+_REMEDY = "Pass out= a store to stream them to, raise the threshold, pass top_k="
+
+
+def read_bands(engine: Engine, x: Labelled, layout: Layout) -> tuple[list[Band], int]:
+    """The rows of the layout as bands that suit the budget, and the peak bytes of a task."""
+    n_lines, length = layout.matrix_shape
+    # The other half of the budget is for tiles that are kept in memory.
+    room = engine.plan.budget // (2 * engine.plan.threads)
+    side = min(max(math.isqrt(room // (_PAIR_BYTES + _CELL_BYTES)), _SHORTEST), _TALLEST)
+    height = min(n_lines, side)
+    width = min(length, side**2 // height)
+    peak_bytes = height * (height * _PAIR_BYTES + width * _CELL_BYTES)
+    engine.plan.concurrency(peak_bytes, "comparing lines")
+    transpose = length > max(n_lines, width)
+    blocks = row_blocks(engine, x.values, layout.transposed if transpose else layout, x.dtype)
+    return cut_into_bands(engine, blocks, (height, width), transpose=transpose), peak_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeSearch:
+    """The bands of a matrix, the `Panel` fields of all its lines, and the rule for edges."""
+
+    engine: Engine
+    bands: list[Band]
+    moments: np.ndarray
+    scale: np.ndarray
+    rule: Rule
+    peak_bytes: int
+
+    @property
+    def edge_dtype(self) -> np.dtype:
+        return edge_dtype(self.bands[0].rows.dtype)
+
+    def edges(self, seed: int, *, streaming: bool) -> Iterator[np.ndarray]:
+        """The edges in pieces of bounded size.
+
+        Unless they are for ``streaming``, refuses as soon as it is clear that all of them
+        together will not fit in the budget.
+        """
+        n_usable = int(np.count_nonzero(self.scale))
+        worst_bytes = math.comb(n_usable, 2) * self.edge_dtype.itemsize
+        room = math.inf if streaming else self.engine.plan.budget // _EDGE_BYTES
+        fewest = 0
+        if self.rule.top_k:
+            most = n_usable * self.rule.top_k
+            if most * _RANKED_BYTES > self.engine.plan.budget:
+                raise self._refusal(f"up to {most:,}", most * _RANKED_BYTES, "Lower top_k")
+        elif math.comb(n_usable, 2) * _EDGE_BYTES > self.engine.plan.budget:
+            estimate, fewest = self.estimate(seed)
+            if fewest > room:
+                raise self._refusal(f"about {estimate:,}", estimate * _EDGE_BYTES, _REMEDY)
+        # An estimate may be wrong, so edges wait in scratch unless even the worst case fits.
+        if self.engine.fits(worst_bytes):
+            shelf = self.engine.shelf(worst_bytes)
+        else:
+            shelf = self.engine.scratch_shelf(fewest * self.edge_dtype.itemsize)
+        if self.rule.top_k:
+            yield self._strongest(shelf)
+            return
+        count = 0
+        for piece in self._above_threshold(shelf):
+            count += piece.shape[0]
+            if count > room:
+                raise self._refusal(f"at least {count:,}", count * _EDGE_BYTES, _REMEDY)
+            yield load(piece)
+
+    def estimate(self, seed: int) -> tuple[int, int]:
+        """The number of edges above the threshold, from a sample of lines, and a lower bound."""
+        usable = np.flatnonzero(self.scale)
+        size = min(_SAMPLE_LINES, len(usable) // 4)
+        if size < 2:
+            return 0, 0
+        wanted = np.zeros(len(self.scale), bool)
+        wanted[np.random.default_rng(seed).choice(usable, size, replace=False)] = True
+        degrees = np.zeros(len(wanted))
+        for edges in replace(self, bands=select_rows(self.bands, wanted))._above_threshold(Shelf()):
+            np.add.at(degrees, np.concatenate([load(edges)["row"], load(edges)["column"]]), 1)
+        shares = degrees[wanted] / (size - 1)
+        n_pairs = math.comb(len(usable), 2)
+        # Edges come in clusters, so the standard error is that of the lines' degrees.
+        error = 2 * shares.std(ddof=1) / math.sqrt(size)
+        return round(n_pairs * shares.mean()), round(n_pairs * max(shares.mean() - 3 * error, 0))
+
+    def _refusal(self, count: str, nbytes: int, remedy: str) -> MemoryBudgetError:
+        return MemoryBudgetError(
+            f"The result has {count} edges, which need {nbytes / 1e6:,.1f} MB, but the budget is "
+            f"{self.engine.plan.budget / 1e6:,.1f} MB. {remedy}, or raise memory=."
+        )
+
+    def _above_threshold(self, shelf: Shelf) -> Iterator[Kept]:
+        return self._visit(range(len(self.bands)), self._floor(), shelf)
+
+    def _strongest(self, shelf: Shelf) -> np.ndarray:
+        """The edges among the ``top_k`` of either end.
+
+        Each round looks at as many pairs as all before it, and only for edges that beat what
+        those found, so it turns up about ``top_k`` for each line.
+        """
+        best, floor = np.empty(0, self.edge_dtype), self._floor()
+        start = 0
+        while start < len(self.bands):
+            offsets = range(start, min(max(2 * start, 1), len(self.bands)))
+            pieces, size = [], 0
+            for piece in self._visit(offsets, floor, shelf):
+                pieces.append(load(piece))
+                size += piece.shape[0]
+                if size > len(best) + len(floor):
+                    best, _ = self._prune([best, *pieces])
+                    pieces, size = [], 0
+            best, weakest = self._prune([best, *pieces])
+            floor, start = np.maximum(floor, weakest), offsets.stop
+        return best
+
+    def _floor(self) -> np.ndarray:
+        return np.full(len(self.scale), np.nextafter(strength(self.rule.threshold), np.inf))
+
+    def _prune(self, pieces: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        assert self.rule.top_k
+        edges, positions = np.concatenate(pieces), np.arange(len(self.scale))
+        ends = edges["row"], edges["column"]
+        kept, weakest = strongest(*ends, edges["value"], positions, self.rule.top_k)
+        return edges[kept], weakest
+
+    def _visit(self, offsets: range, floor: np.ndarray, shelf: Shelf) -> Iterator[Kept]:
+        """The edges of the pairs of panels that lie this far apart."""
+        panels = [self._panel(band, floor) for band in self.bands]
+        pairs = np.array([(i, i + step) for step in offsets for i in range(len(panels) - step)])
+        n_threads = self.engine.plan.threads * self.engine.plan.workers
+        n_parts = min(n_threads, len(self.bands[0].tiles))
+        if len(pairs) < n_parts:
+            found = (self._in_parts(panels[i], panels[j], n_parts) for i, j in pairs)
+            return (shelf.put(edges) for edges in found if len(edges))
+        pieces = map_pairs(
+            self.engine,
+            _shelve_edges,
+            panels,
+            pairs,
+            self.rule,
+            shelf,
+            label="comparing lines",
+            peak_bytes=self.peak_bytes,
+        )
+        return (piece for piece in pieces if piece is not None)
+
+    def _panel(self, band: Band, floor: np.ndarray) -> Panel:
+        moments, scale = self.moments[band.rows], self.scale[band.rows]
+        has_gaps = bool(np.any(moments["count"][scale > 0] < self.rule.n_observations))
+        return Panel(band, moments, scale, floor[band.rows], has_gaps)
+
+    def _in_parts(self, left: Panel, right: Panel, n_parts: int) -> np.ndarray:
+        """Share one pair's observations among the threads, when there are too few pairs."""
+        tasks = []
+        for start in range(n_parts):
+            first = replace(left, band=left.band.part(start, n_parts))
+            second = (
+                first if left is right else replace(right, band=right.band.part(start, n_parts))
+            )
+            tasks.append((first, second, self.rule.correlation))
+        sums = self.engine.reduce(
+            shared_sums, tasks, _add, label="comparing lines", peak_bytes=self.peak_bytes
+        )
+        return edges_from_sums(sums, left, right, self.rule)
+
+
+def _shelve_edges(left: Panel, right: Panel, rule: Rule, shelf: Shelf) -> Kept | None:
+    edges = find_edges(left, right, rule)
+    return shelf.put(edges) if len(edges) else None
+
+
+def _add(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
+    return list(map(np.add, first, second))

@@ -1,0 +1,124 @@
+"""The kernel: the edges between two panels of lines.
+
+A float32 product only rules pairs out, allowing for its worst rounding error. What remains is
+computed and judged in float64, so the edges do not depend on how the lines fall into panels.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from big_trcm.covariance.pairwise import (
+    Panel,
+    exact_products,
+    from_sums,
+    rough_products,
+    shared_sums,
+)
+from big_trcm.covariance.ranking import RESOLUTION, strength, strongest
+from big_trcm.linalg.compiled import compiled
+
+Pairs = tuple[np.ndarray, np.ndarray]
+
+# Above this share of a tile, a float64 matrix product is cheaper than one sum for each pair.
+_DENSE = 1 / 8
+# Correlations below this are zero but for rounding.
+_NOISE = 1e-13
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the value of an edge is found, and which edges are kept."""
+
+    n_observations: int
+    correlation: bool
+    min_periods: int
+    threshold: float
+    top_k: int | None
+
+
+def edge_dtype(index: np.dtype) -> np.dtype:
+    """The record of an edge, whose row is less than its column."""
+    return np.dtype([("row", index), ("column", index), ("value", np.float64)])
+
+
+def find_edges(left: Panel, right: Panel, rule: Rule) -> np.ndarray:
+    """The edges that join a line of one panel to a line of the other and reach either's floor."""
+    if not (left.has_gaps or right.has_gaps):
+        products, error = rough_products(left, right)
+        pairs = _candidates(products, error, rule.n_observations - 1, left, right, rule.top_k)
+        if len(pairs[0]) <= _DENSE * products.size:
+            exact = exact_products(left, right, pairs) / (rule.n_observations - 1)
+            return _judge(pairs, exact, left, right, rule)
+    return edges_from_sums(shared_sums(left, right, rule.correlation), left, right, rule)
+
+
+def edges_from_sums(sums: list[np.ndarray], left: Panel, right: Panel, rule: Rule) -> np.ndarray:
+    """As `find_edges`, given the panels' `shared_sums`."""
+    tile = from_sums(sums, rule.n_observations, rule.min_periods)
+    pairs = _candidates(tile, 0.0, 1, left, right, rule.top_k)
+    return _judge(pairs, tile[pairs], left, right, rule)
+
+
+def _candidates(
+    tile: np.ndarray, error: float, divisor: int, left: Panel, right: Panel, top_k: int | None
+) -> Pairs:
+    """The pairs that may be edges, if ``tile`` is ``divisor`` times the scores' covariances."""
+    scales = left.scale / divisor, right.scale
+    floors = left.floor, right.floor
+    passing = _screen(tile, error, *scales, *floors)
+    if top_k and np.count_nonzero(passing) > 4 * top_k * sum(tile.shape):
+        least = np.abs(tile) - np.float64(error)
+        least *= scales[0][:, None]
+        least *= scales[1]
+        row_floor = np.maximum(left.floor, _exceeded(least, top_k))
+        floors = (
+            row_floor,
+            (row_floor if left is right else np.maximum(right.floor, _exceeded(least.T, top_k))),
+        )
+        passing = _screen(tile, error, *scales, *floors)
+    rows, columns = np.divmod(np.flatnonzero(passing), tile.shape[1])
+    upper = rows < columns if left is right else slice(None)
+    return rows[upper], columns[upper]
+
+
+def _exceeded(values: np.ndarray, k: int) -> np.ndarray | float:
+    """For each row, a level that ``k`` entries reach besides the line's own variance."""
+    return np.partition(values, -k - 1)[:, -k - 1] if values.shape[1] > k else 0.0
+
+
+def _judge(pairs: Pairs, scores: np.ndarray, left: Panel, right: Panel, rule: Rule) -> np.ndarray:
+    i, j = pairs
+    if rule.correlation:
+        scores = scores.clip(-1, 1)
+    values = scores * (left.scale[i] * right.scale[j])
+    kept = strength(values) >= np.minimum(left.floor[i], right.floor[j])
+    kept &= np.abs(scores) > _NOISE
+    i, j, values = i[kept], j[kept], values[kept]
+    rows, columns = left.band.rows, right.band.rows
+    if rule.top_k and len(values) > rule.top_k * (len(rows) + len(columns)):
+        offset = 0 if left is right else len(rows)
+        kept, _ = strongest(i, j + offset, values, np.concatenate([rows, columns]), rule.top_k)
+        i, j, values = i[kept], j[kept], values[kept]
+    edges = np.empty(len(values), edge_dtype(rows.dtype))
+    edges["row"], edges["column"] = np.minimum(rows[i], columns[j]), np.maximum(rows[i], columns[j])
+    edges["value"] = values
+    return edges
+
+
+@compiled
+def _screen(
+    tile: np.ndarray,
+    error: float,
+    row_scale: np.ndarray,
+    column_scale: np.ndarray,
+    row_floor: np.ndarray,
+    column_floor: np.ndarray,
+) -> np.ndarray:
+    passing = np.empty(tile.shape, np.bool_)
+    for i in range(tile.shape[0]):
+        scale, floor = row_scale[i] * (1 + 4 * RESOLUTION), row_floor[i]
+        for j in range(tile.shape[1]):
+            most = (abs(tile[i, j]) + error) * scale * column_scale[j]
+            passing[i, j] = (most > floor) | (most > column_floor[j])
+    return passing
