@@ -1,8 +1,10 @@
 """The completion record, and reading a store that has one."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
@@ -19,6 +21,27 @@ RECORD = "_big_trcm"
 
 class DamagedStoreError(OSError):
     """A store written by this library is unfinished, or has lost or corrupted a chunk."""
+
+
+def begin_record(store: Store) -> zarr.Group:
+    """Create a root group, marked unfinished until `complete_record` is called."""
+    attributes: dict[str, Any] = {"version": VERSION, "complete": False}
+    zarr.create_group(store, path=RECORD, zarr_format=3, attributes=attributes)
+    return zarr.open_group(store, mode="r+", zarr_format=3)
+
+
+def record_content(group: zarr.Group, content: Mapping[str, Any]) -> None:
+    """Note in the record of an unfinished group what its arrays add up to."""
+    group[RECORD].update_attributes({"content": content})
+
+
+def complete_record(group: zarr.Group, arrays: list[str]) -> None:
+    """Declare a group finished, with every chunk of ``arrays`` present."""
+    group[RECORD].update_attributes({"arrays": arrays, "complete": True})
+    with warnings.catch_warnings():
+        # Zarr warns that this is an extension of format 3; xarray warns if it is not there.
+        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+        zarr.consolidate_metadata(group.store, zarr_format=3)
 
 
 def read_record(group: zarr.Group) -> Mapping[str, Any] | None:
@@ -45,15 +68,17 @@ def describe(node: zarr.Array | zarr.Group) -> str:
     return f"{locate(node.store) or node.store}/{node.path}".rstrip("/")
 
 
-def read_verified(array: zarr.Array, selection: Any) -> Any:
+def read_verified(array: zarr.Array, selection: Any) -> np.ndarray:
     """Read from an array that we wrote, raising if a chunk is absent or fails its checksum."""
     path = StorePath(_NoMissingChunks(array.store), array.path)
+    strict: Any = zarr.AsyncArray(array.metadata, path)
     try:
-        return zarr.Array(zarr.AsyncArray(array.metadata, path))[selection]
+        values = zarr.Array(strict)[selection]
     except (FileNotFoundError, RuntimeError, ValueError) as error:  # the last two: from codecs
         raise DamagedStoreError(
             f"{describe(array)} is damaged ({error}). Restore it from a copy, or write it again."
         ) from error
+    return np.asarray(values, array.dtype)
 
 
 class _NoMissingChunks(WrapperStore[Store]):
