@@ -13,7 +13,15 @@ import xarray as xr
 import zarr
 
 from big_trcm.data.conventions import PACKING, STALE, choose_variable, decode_values
-from big_trcm.data.labelled import Labelled, Values, index_coordinates, working_dtype
+from big_trcm.data.labelled import (
+    Labelled,
+    Values,
+    axis_index,
+    coordinates_of,
+    default_dims,
+    frame_dims,
+    working_dtype,
+)
 from big_trcm.data.lazy import chunked, sources_of
 from big_trcm.data.opening import open_array
 from big_trcm.engine.sparse import dense_blocks, plain_block, plain_blocks
@@ -74,7 +82,7 @@ def as_labelled(x: Any, *, variable: Hashable | None = None) -> Labelled:
         )
     if isinstance(x, zarr.Array):
         labelled = _from_dataarray(open_array(x))
-        unnamed = labelled.dims == _default_dims(x.ndim) and not labelled.coords
+        unnamed = labelled.dims == default_dims(x.ndim) and not labelled.coords
         return replace(labelled, kind="array") if unnamed else labelled
     if isinstance(x, xr.DataArray):
         return _from_dataarray(x)
@@ -82,7 +90,7 @@ def as_labelled(x: Any, *, variable: Hashable | None = None) -> Labelled:
         return _from_dataframe(x)
     values = _checked_values(x)
     indexes = tuple(pd.RangeIndex(length) for length in values.shape)
-    return Labelled(values, _default_dims(values.ndim), indexes, sources=sources_of(values))
+    return Labelled(values, default_dims(values.ndim), indexes, sources=sources_of(values))
 
 
 def _from_dataarray(array: xr.DataArray) -> Labelled:
@@ -98,7 +106,7 @@ def _from_dataarray(array: xr.DataArray) -> Labelled:
         values,
         array.dims,
         indexes=tuple(
-            array.indexes.get(dim, pd.RangeIndex(length, name=dim))
+            pd.RangeIndex(length, name=dim) if (index := axis_index(array, dim)) is None else index
             for dim, length in array.sizes.items()
         ),
         # A copy, since `array.coords` would keep the input's values alive.
@@ -113,14 +121,8 @@ def _from_dataarray(array: xr.DataArray) -> Labelled:
 def _from_dataframe(frame: pd.DataFrame) -> Labelled:
     _check_shape(frame.shape)
     indexes = (frame.index, frame.columns)
-    dims = tuple(
-        f"dim_{axis}" if index.name is None else index.name for axis, index in enumerate(indexes)
-    )
-    if dims[0] == dims[1]:
-        dims = _default_dims(2)
-    coords = xr.Coordinates()
-    for dim, index in zip(dims, indexes, strict=True):
-        coords = coords.assign(index_coordinates(index, dim, taken={*dims, *coords}))
+    dims = frame_dims(indexes)
+    coords = coordinates_of(dict(zip(dims, indexes, strict=True)))
     return Labelled(_frame_values(frame), dims, indexes, coords, kind="DataFrame")
 
 
@@ -201,7 +203,3 @@ def _check_shape(shape: tuple[int, ...]) -> None:
             f"The data is empty (shape {shape}); every axis needs at least one entry. "
             "Check the selection that produced it."
         )
-
-
-def _default_dims(ndim: int) -> tuple[Hashable, ...]:
-    return tuple(f"dim_{axis}" for axis in range(ndim))

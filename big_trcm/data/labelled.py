@@ -1,6 +1,6 @@
 """Numbers, and what it takes to give results back in the form that they came in."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -93,12 +93,37 @@ class Labelled:
         return array
 
 
-def index_coordinates(index: pd.Index, dim: Hashable, taken: set[Hashable]) -> xr.Coordinates:
-    """Return the coordinates for a pandas index, renaming levels whose names are ``taken``."""
-    if not isinstance(index, pd.MultiIndex):
-        return xr.Coordinates({dim: (dim, index)})
-    names = [
-        f"{dim}_level_{level}" if name in {None, *taken, *index.names[:level]} else name
-        for level, name in enumerate(index.names)
-    ]
-    return xr.Coordinates.from_pandas_multiindex(index.set_names(names), dim)
+def default_dims(ndim: int) -> tuple[Hashable, ...]:
+    """Return the names that xarray gives to unnamed axes."""
+    return tuple(f"dim_{axis}" for axis in range(ndim))
+
+
+def axis_index(array: xr.DataArray, dim: Hashable) -> pd.Index | None:
+    """Return the labels along one axis of a ``DataArray``, or None if it has none."""
+    labelled = dim in array.coords and array.coords[dim].dims == (dim,)
+    return array.coords[dim].to_index() if labelled else None
+
+
+def frame_dims(indexes: Sequence[pd.Index]) -> tuple[Hashable, ...]:
+    """Name the axes of a ``DataFrame`` after its indexes, where their names allow it."""
+    dims = tuple(
+        f"dim_{axis}" if index.name is None else str(index.name)
+        for axis, index in enumerate(indexes)
+    )
+    return dims if dims[0] != dims[1] else default_dims(2)
+
+
+def coordinates_of(indexes: Mapping[Hashable, pd.Index | None]) -> xr.Coordinates:
+    """Turn the index of each dimension into coordinates, giving every level a name of its own."""
+    coords = xr.Coordinates()
+    for dim, index in indexes.items():
+        if isinstance(index, pd.MultiIndex):
+            names: list[str] = []
+            for level, name in enumerate(index.names):
+                free = name is not None and str(name) not in {*indexes, *coords, *names}
+                names.append(str(name) if free else f"{dim}_level_{level}")
+            levels = xr.Coordinates.from_pandas_multiindex(index.set_names(names), dim)
+            coords = coords.assign(levels)
+        elif index is not None:
+            coords = coords.assign({dim: xr.Variable([dim], index)})
+    return coords

@@ -16,6 +16,7 @@ from zarr.storage import LocalStore
 
 from big_trcm.data.conventions import choose_variable, decode_labels, decode_values, named_by
 from big_trcm.data.lazy import chunked
+from big_trcm.data.loading import Loader, find_array
 from big_trcm.data.zarr_variables import lazy_variable
 from big_trcm.storage import locations
 from big_trcm.storage.locations import Location, StorageOptions
@@ -121,7 +122,9 @@ def _open_member(
     group: zarr.Group, variable: Hashable | None, missing_value: float | None
 ) -> xr.DataArray:
     record = read_record(group)
-    # RECORDED
+    if record is not None and (saved := find_array(record, variable, describe(group))):
+        array = Loader(group).lazy_dataarray(*saved)
+        return array if missing_value is None else array.where(array != missing_value)
 
     # Consolidated metadata goes stale when a store is edited, so look at the arrays themselves.
     live = zarr.open_group(group.store, path=group.path, mode="r", use_consolidated=False)
@@ -134,12 +137,14 @@ def _open_member(
     elif "/" in str(variable):
         return _open_zarr(member.store, member.path, None, missing_value)
     assert isinstance(member, zarr.Array)
-    data = lazy_variable(member, verify=record is not None)
-    related = {name: live.get(str(name)) for name in _coordinate_names(data)}
+    related = [live.get(str(name)) for name in _coordinate_names(lazy_variable(member))]
+    ours = record["arrays"] if record else ()
     variables = {
-        name: lazy_variable(each) for name, each in related.items() if isinstance(each, zarr.Array)
+        each.basename: lazy_variable(each, verify=each.basename in ours)
+        for each in [*related, member]
+        if isinstance(each, zarr.Array)
     }
-    return _assemble(variables | {member.basename: data}, member.basename, missing_value)
+    return _assemble(variables, member.basename, missing_value)
 
 
 def _list_variables(group: zarr.Group, live: zarr.Group) -> dict[str, xr.Variable]:
@@ -195,7 +200,8 @@ def _assemble(
             coordinate = decode_labels(variables[key])
             if coordinate.sizes.items() <= data.sizes.items():
                 coords[key] = coordinate
-    data.attrs.pop("coordinates", None)
+    for each in (data, *coords.values()):
+        each.attrs.pop("coordinates", None)
     if missing_value is not None:
         marker = data.dtype.type(missing_value) if data.dtype.kind == "f" else missing_value
         data.attrs["missing_value"] = [*np.ravel(data.attrs.get("missing_value", [])), marker]

@@ -56,5 +56,6 @@ class _Reader(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple) -> np.ndarray:
-        values = read_verified(self._array, key) if self._verify else self._array[key]
-        return np.asarray(values, self.dtype)
+        if self._verify:
+            return read_verified(self._array, key)
+        return np.asarray(self._array[key], self.dtype)
