@@ -167,8 +167,7 @@ def _open_netcdf(
             f"There is no file or Zarr store at {location}. Check the spelling"
             + (" and `storage_options`." if locations.is_url(location) else ".")
         )
-    is_file = locations.is_url(location) or fs.isfile(path)
-    start = fs.cat_file(path, 0, 4) if is_file else b""
+    start = fs.cat_file(path, start=0, end=4) if fs.isfile(path) else b""
     if not start.startswith((b"CDF", b"\x89HDF")):
         raise ValueError(
             f"{location} is neither a Zarr store nor a NetCDF file. Read other formats with "

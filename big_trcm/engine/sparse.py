@@ -12,6 +12,11 @@ from big_trcm.storage.chunks import bounded_chunks
 
 def dense_blocks(matrix: scipy.sparse.sparray | scipy.sparse.spmatrix) -> da.Array:
     """View a sparse matrix as dense blocks of bounded size; an absent entry is zero."""
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"A sparse array needs exactly two axes, but this one has shape {matrix.shape}. "
+            "Reshape it to rows and columns."
+        )
     chunks = da.core.normalize_chunks(bounded_chunks(matrix.shape, itemsize=8), matrix.shape)
     shared = dask.delayed(scipy.sparse.csr_array(matrix), traverse=False)
     return da.map_blocks(_cut_block, shared, chunks=chunks, meta=np.empty((0, 0), matrix.dtype))

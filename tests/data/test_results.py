@@ -1,3 +1,4 @@
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -162,6 +163,17 @@ def test_open_array_finds_the_obvious_array(tmp_path, field):
         open_array(tmp_path / "two")
     np.testing.assert_array_equal(open_array(tmp_path / "two", "second").sel(gene="b"), [0, 1])
     np.testing.assert_array_equal(open_array(tmp_path / "main"), np.eye(2))
+
+
+def test_the_documented_layout_of_version_1(tmp_path):
+    Pair(np.ones(2), (0.5, np.inf)).save(tmp_path)
+    record = json.loads((tmp_path / "_big_trcm/zarr.json").read_text())["attributes"]
+    fields = {
+        "first": {"type": "array", "values": {"array": "first"}},
+        "second": {"type": "tuple", "fields": {"0": 0.5, "1": {"type": "float", "value": "inf"}}},
+    }
+    content = {"type": "dataclass", "class": "Pair", "fields": fields, "main": None}
+    assert record == {"version": 1, "complete": True, "arrays": ["first"], "content": content}
 
 
 def test_errors(tmp_path, field):
