@@ -13,7 +13,7 @@ from big_trcm.data.labelled import Labelled
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.memory import MemoryBudgetError
-from big_trcm.engine.pairs import Band, cut_into_bands, map_pairs, select_rows
+from big_trcm.engine.pairs import Band, Workspace, cut_into_bands, map_pairs, select_rows
 from big_trcm.engine.passes import Engine
 
 # A task's peak memory for each pair of lines, if all have gaps and all are edges, and for each
@@ -21,7 +21,7 @@ from big_trcm.engine.passes import Engine
 _PAIR_BYTES = 120
 _CELL_BYTES = 80
 # The float32 products of the tallest panels stay in the processor's cache until they are screened.
-_TALLEST, _SHORTEST = 1536, 16
+_TALLEST, _SHORTEST = 2048, 16
 # The driver's peak for each edge: while the CSR array is built, and while `top_k` are ranked.
 _EDGE_BYTES, _RANKED_BYTES = 80, 240
 _SAMPLE_LINES = 512
@@ -186,11 +186,13 @@ class EdgeSearch:
         sums = self.engine.reduce(
             shared_sums, tasks, _add, label="comparing lines", peak_bytes=self.peak_bytes
         )
-        return edges_from_sums(sums, left, right, self.rule)
+        return edges_from_sums(sums, left, right, Workspace(), self.rule)
 
 
-def _shelve_edges(left: Panel, right: Panel, rule: Rule, shelf: Shelf) -> Kept | None:
-    edges = find_edges(left, right, rule)
+def _shelve_edges(
+    left: Panel, right: Panel, workspace: Workspace, rule: Rule, shelf: Shelf
+) -> Kept | None:
+    edges = find_edges(left, right, workspace, rule)
     return shelf.put(edges) if len(edges) else None
 
 

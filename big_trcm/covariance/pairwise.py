@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from big_trcm.covariance.standardizing import paired_products, standardize
-from big_trcm.engine.pairs import Band
+from big_trcm.engine.pairs import Band, Workspace
 from big_trcm.linalg.compiled import compiled
 
 
@@ -25,18 +26,22 @@ class Panel:
     has_gaps: bool
 
 
-def rough_products(left: Panel, right: Panel) -> tuple[np.ndarray, float]:
+def rough_products(left: Panel, right: Panel, workspace: Workspace) -> tuple[np.ndarray, float]:
     """The products of the scores in float32, and a bound on the error of any of them."""
-    total, longest, length = None, 0, 0
+    empty = partial(workspace.empty, dtype=np.float32)
+    total = empty("products", (len(left.scale), len(right.scale)))
+    widths: list[int] = []
     for x, y in _side_by_side(left, right):
-        x_scores = standardize(x, left.moments, np.float32)
-        y_scores = x_scores if y is x else standardize(y, right.moments, np.float32)
-        product = x_scores @ y_scores.T
-        total = product if total is None else np.add(total, product, out=total)
-        longest, length = max(longest, x.shape[1]), length + x.shape[1]
-    assert total is not None
-    # Each rounding errs by at most 2⁻²⁴ of the sum of the terms' sizes, which is below `length`.
-    return total, (longest + len(left.band.tiles) + 4) * 2.0**-24 * length
+        x_scores = standardize(x, left.moments, empty("x", x.shape))
+        y_scores = x_scores if y is x else standardize(y, right.moments, empty("y", y.shape))
+        if widths:
+            total += np.matmul(x_scores, y_scores.T, out=empty("term", total.shape))
+        else:
+            np.matmul(x_scores, y_scores.T, out=total)
+        widths.append(x.shape[1])
+    # Each rounding errs by at most 2⁻²⁴ of the sum of the terms' sizes, which for scores of unit
+    # variance is below their number.
+    return total, (max(widths) + len(widths) + 4) * 2.0**-24 * sum(widths)
 
 
 def exact_products(left: Panel, right: Panel, pairs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
@@ -55,8 +60,8 @@ def shared_sums(left: Panel, right: Panel, correlation: bool) -> list[np.ndarray
     """
     total: list[np.ndarray] = []
     for x, y in _side_by_side(left, right):
-        x_scores = standardize(x, left.moments, np.float64)
-        y_scores = x_scores if y is x else standardize(y, right.moments, np.float64)
+        x_scores = standardize(x, left.moments, np.empty(x.shape))
+        y_scores = x_scores if y is x else standardize(y, right.moments, np.empty(y.shape))
         sums = [x_scores @ y_scores.T]
         if left.has_gaps or right.has_gaps:
             x_seen, y_seen = _seen(x, left), _seen(y, right)
@@ -97,11 +102,11 @@ def _seen(tile: np.ndarray, panel: Panel) -> np.ndarray:
 def _sum_where(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """``values @ seen.T``, multiplying only by the lines that have gaps."""
     gappy = ~seen.all(axis=1)
-    partial = values @ seen[gappy].astype(values.dtype).T
+    products = values @ seen[gappy].astype(values.dtype).T
     if gappy.all():
-        return partial
+        return products
     sums = np.repeat(values.sum(axis=1, keepdims=True), len(seen), axis=1)
-    sums[:, gappy] = partial
+    sums[:, gappy] = products
     return sums
 
 

@@ -5,8 +5,6 @@ import numpy as np
 from big_trcm.linalg.compiled import compiled
 
 _DROPPED_BITS = 22
-#: The relative step between strengths.
-RESOLUTION = 2.0 ** (_DROPPED_BITS - 52)
 
 
 def strength(values: np.ndarray | float) -> np.ndarray:

@@ -39,11 +39,10 @@ def deviations(moments: np.ndarray) -> np.ndarray:
     return moments["norm"] / np.sqrt(np.maximum(moments["count"] - 1, 1))
 
 
-def standardize(tile: np.ndarray, moments: np.ndarray, dtype: type[np.floating]) -> np.ndarray:
+def standardize(tile: np.ndarray, moments: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Scores of unit variance, formed in float64. Gaps and constant lines become zero."""
-    scores = np.empty(tile.shape, dtype)
-    _standardize(tile, moments, _gains(moments), scores)
-    return scores
+    _standardize(tile, moments, _gains(moments), out)
+    return out
 
 
 def paired_products(

@@ -15,7 +15,8 @@ from big_trcm.covariance.pairwise import (
     rough_products,
     shared_sums,
 )
-from big_trcm.covariance.ranking import RESOLUTION, strength, strongest
+from big_trcm.covariance.ranking import strength, strongest
+from big_trcm.engine.pairs import Workspace
 from big_trcm.linalg.compiled import compiled
 
 Pairs = tuple[np.ndarray, np.ndarray]
@@ -24,6 +25,9 @@ Pairs = tuple[np.ndarray, np.ndarray]
 _DENSE = 1 / 8
 # Correlations below this are zero but for rounding.
 _NOISE = 1e-13
+# Covers the rounding of the screen itself, and of `strength`.
+_SLACK = 1e-5
+_SMALLEST = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -42,44 +46,61 @@ def edge_dtype(index: np.dtype) -> np.dtype:
     return np.dtype([("row", index), ("column", index), ("value", np.float64)])
 
 
-def find_edges(left: Panel, right: Panel, rule: Rule) -> np.ndarray:
+def find_edges(left: Panel, right: Panel, workspace: Workspace, rule: Rule) -> np.ndarray:
     """The edges that join a line of one panel to a line of the other and reach either's floor."""
     if not (left.has_gaps or right.has_gaps):
-        products, error = rough_products(left, right)
-        pairs = _candidates(products, error, rule.n_observations - 1, left, right, rule.top_k)
+        products, error = rough_products(left, right, workspace)
+        freedom = rule.n_observations - 1
+        pairs = _candidates(products, error, freedom, left, right, workspace, rule.top_k)
         if len(pairs[0]) <= _DENSE * products.size:
-            exact = exact_products(left, right, pairs) / (rule.n_observations - 1)
-            return _judge(pairs, exact, left, right, rule)
-    return edges_from_sums(shared_sums(left, right, rule.correlation), left, right, rule)
+            return _judge(pairs, exact_products(left, right, pairs) / freedom, left, right, rule)
+    sums = shared_sums(left, right, rule.correlation)
+    return edges_from_sums(sums, left, right, workspace, rule)
 
 
-def edges_from_sums(sums: list[np.ndarray], left: Panel, right: Panel, rule: Rule) -> np.ndarray:
+def edges_from_sums(
+    sums: list[np.ndarray], left: Panel, right: Panel, workspace: Workspace, rule: Rule
+) -> np.ndarray:
     """As `find_edges`, given the panels' `shared_sums`."""
     tile = from_sums(sums, rule.n_observations, rule.min_periods)
-    pairs = _candidates(tile, 0.0, 1, left, right, rule.top_k)
+    pairs = _candidates(tile.astype(np.float32), 0.0, 1, left, right, workspace, rule.top_k)
     return _judge(pairs, tile[pairs], left, right, rule)
 
 
 def _candidates(
-    tile: np.ndarray, error: float, divisor: int, left: Panel, right: Panel, top_k: int | None
+    tile: np.ndarray,
+    error: float,
+    divisor: int,
+    left: Panel,
+    right: Panel,
+    workspace: Workspace,
+    top_k: int | None,
 ) -> Pairs:
     """The pairs that may be edges, if ``tile`` is ``divisor`` times the scores' covariances."""
-    scales = left.scale / divisor, right.scale
-    floors = left.floor, right.floor
-    passing = _screen(tile, error, *scales, *floors)
+    # In units of the largest scales, which float32 can hold whatever the data's units.
+    row_unit, column_unit = left.scale.max() or 1.0, right.scale.max() or 1.0
+    scales = [_narrow(left.scale / row_unit), _narrow(right.scale / column_unit)]
+    with np.errstate(over="ignore"):
+        floors = [side.floor / (row_unit * column_unit) * divisor for side in (left, right)]
+        floors = [(floor * (1 - _SLACK)).astype(np.float32) for floor in floors]
+    passing = workspace.empty("passing", tile.shape, bool)
+    _screen(tile, np.float32(error), scales[0], scales[1], floors[0], floors[1], passing)
     if top_k and np.count_nonzero(passing) > 4 * top_k * sum(tile.shape):
-        least = np.abs(tile) - np.float64(error)
-        least *= scales[0][:, None]
-        least *= scales[1]
-        row_floor = np.maximum(left.floor, _exceeded(least, top_k))
-        floors = (
-            row_floor,
-            (row_floor if left is right else np.maximum(right.floor, _exceeded(least.T, top_k))),
-        )
-        passing = _screen(tile, error, *scales, *floors)
+        # The tile alone shows that most of these are not among the strongest.
+        least = np.abs(tile) - np.float32(error)
+        least *= (scales[0] * (scales[0] > _SMALLEST) * (1 - _SLACK))[:, None]
+        least *= scales[1] * (scales[1] > _SMALLEST)
+        floors[0] = np.maximum(floors[0], _exceeded(least, top_k))
+        floors[1] = floors[0] if left is right else np.maximum(floors[1], _exceeded(least.T, top_k))
+        _screen(tile, np.float32(error), scales[0], scales[1], floors[0], floors[1], passing)
     rows, columns = np.divmod(np.flatnonzero(passing), tile.shape[1])
     upper = rows < columns if left is right else slice(None)
     return rows[upper], columns[upper]
+
+
+def _narrow(scale: np.ndarray) -> np.ndarray:
+    """Scales in float32. Raising those that might underflow only lets more pairs through."""
+    return np.where(scale > 0, np.maximum(scale, _SMALLEST), 0).astype(np.float32)
 
 
 def _exceeded(values: np.ndarray, k: int) -> np.ndarray | float:
@@ -109,16 +130,15 @@ def _judge(pairs: Pairs, scores: np.ndarray, left: Panel, right: Panel, rule: Ru
 @compiled
 def _screen(
     tile: np.ndarray,
-    error: float,
+    error: np.float32,
     row_scale: np.ndarray,
     column_scale: np.ndarray,
     row_floor: np.ndarray,
     column_floor: np.ndarray,
-) -> np.ndarray:
-    passing = np.empty(tile.shape, np.bool_)
+    passing: np.ndarray,
+) -> None:
     for i in range(tile.shape[0]):
-        scale, floor = row_scale[i] * (1 + 4 * RESOLUTION), row_floor[i]
+        scale, floor = row_scale[i], row_floor[i]
         for j in range(tile.shape[1]):
             most = (abs(tile[i, j]) + error) * scale * column_scale[j]
-            passing[i, j] = (most > floor) | (most > column_floor[j])
-    return passing
+            passing[i, j] = most > min(floor, column_floor[j])

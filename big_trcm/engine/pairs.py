@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from big_trcm.engine.blocks import RowBlocks, index_dtype, split_rows
-from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf, load
+from big_trcm.engine.handles import Deferred, Handle, Shelf, load
 from big_trcm.engine.passes import Engine
 
 T = TypeVar("T")
@@ -36,6 +37,24 @@ class Band:
     def part(self, start: int, step: int) -> "Band":
         """The same rows with every ``step``-th tile."""
         return replace(self, tiles=self.tiles[start::step])
+
+
+class Workspace:
+    """Arrays that a task reuses from pair to pair.
+
+    Dask's workers return freed memory to the system at once, and faulting fresh pages in can
+    take as long as multiplying the tiles.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, np.ndarray] = {}
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """An array that is valid until the next request for the same name."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if name not in self._buffers or len(self._buffers[name]) < nbytes:
+            self._buffers[name] = np.empty(nbytes, np.uint8)
+        return self._buffers[name][:nbytes].view(dtype).reshape(shape)
 
 
 def cut_into_bands(
@@ -80,7 +99,7 @@ def map_pairs(
     label: str,
     peak_bytes: int,
 ) -> Iterator[T]:
-    """Yield ``kernel(items[i], items[j], *shared)`` for each row ``(i, j)`` of ``pairs``.
+    """Yield ``kernel(items[i], items[j], workspace, *shared)`` for each ``(i, j)`` in ``pairs``.
 
     Where ``i == j`` the kernel gets the same object twice. A task takes a run of pairs, so the
     graph stays small however many there are; results should be small too, or left on a shelf.
@@ -98,19 +117,28 @@ def map_pairs(
 def _run_pairs(
     kernel: Callable[..., T], pairs: np.ndarray, shared: tuple[Any, ...], *items: Any
 ) -> list[T]:
-    return [kernel(items[i], items[j], *shared) for i, j in pairs]
+    workspace = Workspace()
+    return [kernel(items[i], items[j], workspace, *shared) for i, j in pairs]
 
 
 def _cut(
     block: np.ndarray, height: int, width: int, transpose: bool, shelf: Shelf
-) -> list[list[Kept]]:
+) -> list[list[Handle]]:
     return [
         [
-            shelf.put(_plain(piece.T if transpose else piece))
+            _shelve(piece.T if transpose else piece, shelf)
             for piece in np.array_split(rows, math.ceil(block.shape[1] / width), axis=1)
         ]
         for rows in split_rows(block, height)
     ]
+
+
+def _shelve(piece: np.ndarray, shelf: Shelf) -> Handle:
+    kept = shelf.put(_plain(piece))
+    if isinstance(kept, np.ndarray):
+        return kept
+    # Every pair reads its tiles again, and a private mapping does so without copying them.
+    return Deferred(np.memmap, (kept.path, kept.dtype, "c", kept.offset, kept.shape))
 
 
 def _join(
@@ -136,4 +164,4 @@ def _concatenate(axis: int, *pieces: np.ndarray) -> np.ndarray:
 
 def _plain(tile: np.ndarray) -> np.ndarray:
     """Compiled kernels would compile again for a strided or a read-only array."""
-    return np.require(tile, requirements=["C", "A", "W"])
+    return np.require(tile, requirements=["C", "A", "W", "E"])

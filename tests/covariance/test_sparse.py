@@ -160,6 +160,15 @@ def test_covariances_too_small_for_float32():
     assert_matches(sparse_covariance(x, 3e-60), oracle(x, 3e-60))
 
 
+@pytest.mark.parametrize("rule", [{"threshold": 1e-50}, {"threshold": 1e300}, {"top_k": 2}])
+def test_lines_in_wildly_different_units(rule):
+    x = correlated() * np.logspace(-60, 60, 90)[np.random.default_rng(0).permutation(90), None]
+    full = np.cov(x)
+    sizes = np.abs(full - np.diag(np.diag(full)))
+    kept = sizes > rule.get("threshold", np.sort(sizes)[:, [-3]])
+    assert_matches(sparse_covariance(x, **rule), full * (kept | kept.T | np.eye(90, dtype=bool)))
+
+
 def test_signalling_nan_and_masks_are_gaps():
     x = correlated(gaps=0.2)
     masked = np.ma.array(np.nan_to_num(x, nan=-999), mask=np.isnan(x))

@@ -1,11 +1,9 @@
-import operator
-
 import dask.array as da
 import numpy as np
 import pytest
 
 from big_trcm.engine.layout import Layout, row_blocks
-from big_trcm.engine.pairs import cut_into_bands, map_pairs, select_rows
+from big_trcm.engine.pairs import Workspace, cut_into_bands, map_pairs, select_rows
 from big_trcm.engine.passes import Engine
 
 DATA = np.random.default_rng(0).normal(size=(23, 17))
@@ -16,7 +14,15 @@ def bands_of(engine, values, transpose=False):
     return cut_into_bands(engine, blocks, (5, 7), transpose=transpose)
 
 
-def product(left, right):
+def same(left, right, _workspace):
+    return left is right
+
+
+def difference(left, right, _workspace):
+    return left - right
+
+
+def product(left, right, _workspace):
     return left.rows, right.rows, sum(x @ y.T for x, y in zip(left, right, strict=True))
 
 
@@ -60,8 +66,16 @@ def test_the_source_is_read_once_and_selecting_reads_nothing():
 
 def test_a_band_paired_with_itself_arrives_as_one_object(scheduler):
     pairs = np.array([(0, 0), (0, 1), (1, 1)])
-    same = map_pairs(Engine(), operator.is_, [[0], [0]], pairs, label="x", peak_bytes=1)
-    assert list(same) == [True, False, True]
+    results = map_pairs(Engine(), same, [[0], [0]], pairs, label="x", peak_bytes=1)
+    assert list(results) == [True, False, True]
+
+
+def test_a_workspace_reuses_memory_by_name():
+    workspace = Workspace()
+    first = workspace.empty("a", (4, 5), np.float32)
+    assert np.shares_memory(first, workspace.empty("a", (3, 2), np.float64))
+    assert not np.shares_memory(first, workspace.empty("b", (4, 5), np.float32))
+    assert workspace.empty("a", (9, 9), np.float32).shape == (9, 9)
 
 
 def test_many_pairs_make_few_tasks(monkeypatch):
@@ -73,6 +87,6 @@ def test_many_pairs_make_few_tasks(monkeypatch):
 
     monkeypatch.setattr(engine, "map", serial_map)
     pairs = np.argwhere(np.ones((300, 300)))
-    results = map_pairs(engine, operator.sub, range(300), pairs, label="x", peak_bytes=1)
+    results = map_pairs(engine, difference, range(300), pairs, label="x", peak_bytes=1)
     assert list(results) == list(pairs[:, 0] - pairs[:, 1])
     assert counts[0] <= max(1024, 16 * engine.plan.threads)
