@@ -20,8 +20,8 @@ from big_trcm.engine.passes import Engine
 # cell of a tile of the data.
 _PAIR_BYTES = 120
 _CELL_BYTES = 80
-# The float32 products of the tallest panels stay in the processor's cache until they are screened.
-_TALLEST, _SHORTEST = 2048, 16
+# The products of the tallest panels still fit in cache. At a power of two, transposing is slow.
+_TALLEST, _SHORTEST = 2000, 16
 # The driver's peak for each edge: while the CSR array is built, and while `top_k` are ranked.
 _EDGE_BYTES, _RANKED_BYTES = 80, 240
 _SAMPLE_LINES = 512

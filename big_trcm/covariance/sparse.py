@@ -149,7 +149,7 @@ def sparse_covariance(
     Notes
     -----
     The input is read once. For n lines of m observations the work is n²m operations in float32,
-    and up to twelve times as long for lines with gaps. The result need not be positive definite.
+    and takes about ten times as long for lines with gaps. The result may be indefinite.
 
     Examples
     --------
