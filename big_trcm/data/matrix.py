@@ -1,8 +1,11 @@
 """Which axes of a labelled array form the rows and the columns, and where its lines lie."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TypeAlias
+
+import numpy as np
 
 from big_trcm.data.inputs import Labelled
 from big_trcm.engine.layout import Layout
@@ -50,9 +53,44 @@ def _holds_time(x: Labelled, name: Hashable) -> bool:
     if name not in x.coords:
         return False
     coordinate = x.coords[name]
-    units = coordinate.attrs.get("units", coordinate.encoding.get("units"))
+    units = coordinate.attrs.get("units")
     return (
         coordinate.dtype.kind == "M"
         or coordinate.attrs.get("axis") == "T"
         or " since " in str(units)
     )
+
+
+@dataclass(frozen=True, eq=False)
+class Positions:
+    """Where the rows lie: at ``coordinates`` (rows, 1 to 3), or else on a grid of this shape."""
+
+    shape: tuple[int, ...]
+    coordinates: np.ndarray | None = None
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if self.coordinates is not None:
+            return self.coordinates[rows]
+        return np.column_stack(np.unravel_index(rows, self.shape)).astype(np.float32)
+
+
+def row_positions(x: Labelled, layout: Layout) -> Positions:
+    """Rows on one axis lie at its latitude and longitude, or x, y and z, where it has them."""
+    dims = tuple(x.dims[axis] for axis in layout.row_axes)
+    along = {
+        str(coordinate.attrs.get("standard_name", name)).lower(): np.asarray(coordinate, float)
+        for name, coordinate in x.coords.items()
+        if len(dims) == 1 and coordinate.dims == dims and coordinate.dtype.kind in "iuf"
+    }
+    latitude = along.get("latitude", along.get("lat"))
+    longitude = along.get("longitude", along.get("lon"))
+    if latitude is not None and longitude is not None:
+        north, east = np.radians(latitude), np.radians(longitude)
+        found = [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+    else:
+        found = [along[name] for name in "xyz" if name in along]
+    if not found or not np.isfinite(found).all():
+        return Positions(layout.row_shape)
+    coordinates = np.column_stack(found)
+    coordinates -= coordinates.min(axis=0)
+    return Positions(layout.row_shape, (coordinates / (coordinates.max() or 1)).astype(np.float32))

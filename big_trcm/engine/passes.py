@@ -62,6 +62,7 @@ class Engine:
         self.n_passes = 0
         self._progress = progress
         self._scratch = _check_scratch(scratch)
+        self._scratch_is_shared = False
         self._directories: weakref.WeakSet[ScratchDirectory] = weakref.WeakSet()
         self._cached: weakref.WeakKeyDictionary[Shelf, int] = weakref.WeakKeyDictionary()
 
@@ -98,7 +99,9 @@ class Engine:
         self.check_scratch(nbytes)
         directory = ScratchDirectory(self._scratch)
         self._directories.add(directory)
-        if self.client and not all(self.client.run(os.path.isdir, directory.path).values()):
+        if self.client and not self._scratch_is_shared:
+            self._scratch_is_shared = all(self.client.run(os.path.isdir, directory.path).values())
+        if self.client and not self._scratch_is_shared:
             raise OSError(
                 f"Some workers cannot see the scratch directory {self._scratch}. "
                 "Pass scratch= a directory that they share with this process."

@@ -1,12 +1,8 @@
 """Preconditioned conjugate gradients, for vectors in memory or in blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar
-
-
-class ConvergenceWarning(UserWarning):
-    """An iteration reached ``max_iter`` before it reached ``rtol``."""
 
 
 class Vector(Protocol):
@@ -17,17 +13,28 @@ class Vector(Protocol):
     def __matmul__(self, other: Any, /) -> Any: ...
 
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Vector)
 
 
 @dataclass(frozen=True, eq=False)
-class Solution(Generic[V]):
+class Solution(Generic[T]):
     """Where the solver stopped. The residual is in the norm that the preconditioner defines."""
 
-    value: V
+    value: T
     converged: bool
     n_iter: int
     relative_residual: float
+
+    @staticmethod
+    def joined(solutions: Sequence["Solution[T]"]) -> "Solution[list[T]]":
+        """The values of independent systems, reported as the worst of them."""
+        return Solution(
+            [each.value for each in solutions],
+            all(each.converged for each in solutions),
+            max(each.n_iter for each in solutions),
+            max(each.relative_residual for each in solutions),
+        )
 
 
 def conjugate_gradients(
@@ -41,13 +48,14 @@ def conjugate_gradients(
     """Solve ``multiply(x) = rhs`` for a symmetric positive definite operator, from zero.
 
     To start from a guess, solve for the correction to it. Convergence is only reported once
-    the true residual confirms it, as the updated one drifts in finite precision.
+    the true residual confirms it, as the updated one drifts in finite precision. The solver
+    gives up early if rounding keeps the true residual from falling.
     """
     value, residual = rhs * 0.0, rhs
     direction = precondition(residual)
-    energy = initial = float(residual @ direction)
+    energy = initial = confirmed = float(residual @ direction)
     if initial == 0:
-        return Solution(value, True, 0, 0.0)
+        return Solution(rhs, True, 0, 0.0)
     target = rtol**2 * initial
     n_iter = 0
     while n_iter < max_iter and energy > target:
@@ -64,4 +72,7 @@ def conjugate_gradients(
             residual = rhs + multiply(value) * -1.0
             direction = precondition(residual)
             energy = float(residual @ direction)
+            if energy > confirmed / 2:
+                break
+            confirmed = energy
     return Solution(value, energy <= target, n_iter, (energy / initial) ** 0.5)

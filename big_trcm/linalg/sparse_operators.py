@@ -1,0 +1,138 @@
+"""Covariance operators whose inverse is sparse."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.linalg import splu, spsolve_triangular
+
+from big_trcm.linalg.compiled import compiled
+from big_trcm.linalg.operators import float_type
+
+
+@dataclass(frozen=True, eq=False)
+class InverseCholesky:
+    """Σ⁻¹ = ``factor.T @ factor``, where ``factor[order][:, order]`` is lower triangular.
+
+    Row ``i`` of the factor is the standardized residual of entry ``i`` given earlier entries.
+    """
+
+    factor: scipy.sparse.csr_array
+    order: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return self.factor.shape[0]
+
+    @property
+    def precision(self) -> scipy.sparse.csr_array:
+        factor = self.factor.astype(float)
+        return (factor.T @ factor).tocsr()
+
+    def matmul(self, rhs: np.ndarray) -> np.ndarray:
+        lower = self.factor[self.order][:, self.order].astype(float)
+        half = spsolve_triangular(lower.T, rhs[self.order].astype(float), lower=False)
+        product = np.empty(rhs.shape, float_type(rhs))
+        product[self.order] = spsolve_triangular(lower, half)
+        return product
+
+    def solve(self, rhs: np.ndarray) -> np.ndarray:
+        return self._apply(rhs, twice=True)
+
+    def whiten(self, rhs: np.ndarray) -> np.ndarray:
+        return self._apply(rhs, twice=False)
+
+    def precision_diagonal(self) -> np.ndarray:
+        return np.bincount(self.factor.indices, np.square(self.factor.data, dtype=float), self.size)
+
+    def log_determinant(self) -> float:
+        return float(-2 * np.log(np.abs(self.factor.diagonal()), dtype=float).sum())
+
+    def scaled(self, scales: np.ndarray) -> "InverseCholesky":
+        factor = self.factor
+        parts = (factor.data / scales[factor.indices], factor.indices, factor.indptr)
+        return InverseCholesky(scipy.sparse.csr_array(parts, shape=factor.shape), self.order)
+
+    def to_dense(self) -> np.ndarray:
+        return self.matmul(np.eye(self.size))
+
+    def _apply(self, rhs: np.ndarray, *, twice: bool) -> np.ndarray:
+        if len(rhs) != self.size:
+            raise ValueError(f"An operator of size {self.size} cannot act on shape {rhs.shape}.")
+        dtype, factor = float_type(rhs), self.factor
+        columns = np.require(rhs.reshape(self.size, -1), dtype, "CW")
+        parts = factor.indptr.astype(np.intp), factor.indices.astype(np.intp)
+        return _multiply(*parts, factor.data.astype(dtype), columns, twice).reshape(rhs.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class SparsePrecision:
+    """Σ⁻¹ = ``precision``, a sparse matrix such as a graph or a band."""
+
+    precision: scipy.sparse.csr_array
+
+    @property
+    def size(self) -> int:
+        return self.precision.shape[0]
+
+    @cached_property
+    def cholesky(self) -> InverseCholesky:
+        """The same operator, factorized."""
+        # Without pivoting, a symmetric LU factorization is LDLᵀ.
+        lu = splu(
+            scipy.sparse.csc_array(self.precision, dtype=float),
+            permc_spec="MMD_AT_PLUS_A",
+            diag_pivot_thresh=0,
+            options={"SymmetricMode": True},
+        )
+        pivots = lu.U.diagonal()
+        if (pivots <= 0).any() or (lu.perm_r != lu.perm_c).any():
+            raise np.linalg.LinAlgError("The precision matrix is not positive definite.")
+        upper = scipy.sparse.csr_array(scipy.sparse.diags_array(pivots**-0.5) @ lu.U)
+        return InverseCholesky(upper[lu.perm_c][:, lu.perm_c], np.argsort(lu.perm_c)[::-1])
+
+    def matmul(self, rhs: np.ndarray) -> np.ndarray:
+        return self.cholesky.matmul(rhs)
+
+    def solve(self, rhs: np.ndarray) -> np.ndarray:
+        return self.precision.astype(float_type(rhs), copy=False) @ rhs
+
+    def whiten(self, rhs: np.ndarray) -> np.ndarray:
+        return self.cholesky.whiten(rhs)
+
+    def precision_diagonal(self) -> np.ndarray:
+        return self.precision.diagonal()
+
+    def log_determinant(self) -> float:
+        return self.cholesky.log_determinant()
+
+    def scaled(self, scales: np.ndarray) -> "SparsePrecision":
+        inverse = scipy.sparse.diags_array(1 / scales)
+        return SparsePrecision(scipy.sparse.csr_array(inverse @ self.precision @ inverse))
+
+    def to_dense(self) -> np.ndarray:
+        return self.cholesky.to_dense()
+
+
+@compiled
+def _multiply(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, rhs: np.ndarray, twice: bool
+) -> np.ndarray:
+    """L @ rhs, or LᵀL @ rhs with each row of L @ rhs used while it is still in cache."""
+    n_rows, width = rhs.shape
+    out = np.zeros_like(rhs)
+    line = np.empty(width, rhs.dtype)
+    for row in range(n_rows):
+        total = line if twice else out[row]
+        total[:] = 0
+        for entry in range(indptr[row], indptr[row + 1]):
+            weight, source = data[entry], rhs[indices[entry]]
+            for column in range(width):
+                total[column] += weight * source[column]
+        if twice:
+            for entry in range(indptr[row], indptr[row + 1]):
+                weight, target = data[entry], out[indices[entry]]
+                for column in range(width):
+                    target[column] += weight * total[column]
+    return out

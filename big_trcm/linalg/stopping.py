@@ -1,0 +1,24 @@
+"""The options that stop an iteration, and what is said when it stops short."""
+
+import warnings
+from numbers import Integral, Real
+
+
+class ConvergenceWarning(UserWarning):
+    """An iteration stopped before it reached ``rtol``."""
+
+
+def check_stopping(rtol: float, max_iter: int) -> None:
+    if not (isinstance(rtol, Real) and 0 < rtol < 1):
+        raise ValueError(f"rtol={rtol!r} must be a number between 0 and 1, such as 1e-6.")
+    if not (isinstance(max_iter, Integral) and max_iter >= 1):
+        raise ValueError(f"max_iter={max_iter!r} must be a whole number, at least 1.")
+
+
+def warn_unconverged(job: str, n_iter: int, reached: float, rtol: float, stacklevel: int) -> None:
+    warnings.warn(
+        f"{job} stopped after {n_iter} iterations at a relative error of {reached:.2g}, short of "
+        f"rtol={rtol:g}. Raise max_iter or rtol.",
+        ConvergenceWarning,
+        stacklevel=stacklevel + 1,
+    )

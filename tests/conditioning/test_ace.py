@@ -1,0 +1,89 @@
+import itertools
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import big_trcm as bt
+from tests.samples import KINDS, autoregressive, dense_conditional_mean, hide, operator_and_matrix
+
+X = hide(np.random.default_rng(0).normal(size=(23, 7)), 0.35)
+X[4] = X[:, 2] = np.nan
+RAGGED = da.from_array(X, ((1, 9, 13), (4, 1, 2)))
+SEVERAL_BLOCKS = "12kB"
+
+
+def check(x, kinds, **options):
+    operators, matrices = zip(*map(operator_and_matrix, kinds, x.shape), strict=True)
+    result = bt.conditional_mean(x, *operators, mean=0.5, **options)
+    values = np.asarray(x)
+    assert result.converged
+    assert_allclose(result.filled, dense_conditional_mean(values, matrices, 0.5), atol=1e-7)
+    assert_array_equal(np.asarray(result)[~np.isnan(values)], values[~np.isnan(values)])
+    return result
+
+
+@pytest.mark.parametrize("kinds", list(itertools.product(KINDS, KINDS)), ids="-".join)
+def test_every_pair_matches_the_kronecker_formula(kinds):
+    check(X, kinds)
+    check(X.T, kinds)
+    check(RAGGED, kinds, memory=SEVERAL_BLOCKS)
+
+
+@pytest.mark.parametrize("kinds", list(zip(KINDS, np.roll(KINDS, 1), strict=True)), ids="-".join)
+def test_on_a_cluster(cluster, kinds):
+    check(RAGGED, kinds, memory=SEVERAL_BLOCKS)
+
+
+def test_solver_vectors_in_scratch(scheduler, tmp_path):
+    result = check(RAGGED, ["precision", "diagonal"], memory="3kB", scratch=tmp_path)
+    assert result.n_passes > 5 * result.n_iter
+
+
+@pytest.mark.parametrize("memory", [None, "20kB"])
+def test_any_number_of_axes(memory):
+    x = hide(np.random.default_rng(0).normal(size=(3, 11, 4, 3)), 0.4)
+    check(da.from_array(x, 2), ["dense", "cholesky", "low rank", "precision"], memory=memory)
+
+
+def test_stacked_rows_plain_matrices_and_a_mean_in_terms(tmp_path):
+    rng = np.random.default_rng(0)
+    values = hide(rng.normal(size=(5, 3, 4)))
+    x = xr.DataArray(values, dims=("time", "lat", "lon"), coords={"lat": [10, 20, 30]}, name="v")
+    space, time = autoregressive(12, 0.7), autoregressive(5, -0.4)
+    mean = (rng.normal(size=(3, 4)), rng.normal(size=(5, 1, 1)), rng.normal(size=(3, 1)))
+    result = bt.conditional_mean(x, space, time, mean=mean, out=tmp_path / "out.zarr")
+    expected = x.copy(data=dense_conditional_mean(values, [time, space], sum(mean)))
+    xr.testing.assert_allclose(xr.open_zarr(tmp_path / "out.zarr").v, expected)
+    result.save(tmp_path / "saved.zarr")
+    xr.testing.assert_allclose(bt.load(tmp_path / "saved.zarr").filled, expected)
+
+
+@pytest.mark.parametrize("memory", [None, SEVERAL_BLOCKS])
+def test_complete_data_comes_back_as_it_is(memory):
+    x = np.nan_to_num(X)
+    result = bt.conditional_mean(x, autoregressive(23, 0.5), np.eye(7), memory=memory)
+    assert_array_equal(result.filled, x)
+
+
+def test_stopping_short_is_reported():
+    with pytest.warns(bt.ConvergenceWarning, match="after 2 iterations"):
+        result = bt.conditional_mean(X, autoregressive(23, 0.9), autoregressive(7, 0.9), max_iter=2)
+    assert not result.converged
+
+
+@pytest.mark.parametrize(
+    ("covariances", "options", "message"),
+    [
+        ([np.eye(7), np.eye(23)], {}, "row_covariance has size 7"),
+        ([np.eye(23), np.eye(7), np.eye(2)], {}, "3 covariances"),
+        ([np.eye(23), np.eye(7)], {"mean": np.zeros(23)}, r"shape \(n, 1\)"),
+        ([np.eye(23), np.eye(7)], {"rtol": 0}, "rtol=0"),
+        ([np.eye(23), np.eye(7)], {"max_iter": 0}, "max_iter=0"),
+    ],
+)
+def test_bad_arguments(covariances, options, message):
+    with pytest.raises(ValueError, match=message):
+        bt.conditional_mean(X, *covariances, **options)
