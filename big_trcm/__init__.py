@@ -1,5 +1,64 @@
 """Gap filling and covariance models for large arrays with correlated rows and columns."""
 
-from big_trcm.linalg.conjugate_gradients import ConvergenceWarning
+from typing import Any
 
-__all__ = ["ConvergenceWarning"]
+from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
+from big_trcm.covariance.sparse import SparseCovariance, sparse_covariance
+from big_trcm.data.opening import open_array
+from big_trcm.data.results import load_result
+from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.imputation.impute import Imputation, impute
+from big_trcm.linalg.block_diagonal import BlockDiagonal
+from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
+from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
+from big_trcm.linalg.stopping import ConvergenceWarning
+from big_trcm.models.trcm import TRCM, fit_trcm
+from big_trcm.storage.locations import Location, StorageOptions
+from big_trcm.storage.record import DamagedStoreError
+
+__all__ = [
+    "TRCM",
+    "BlockDiagonal",
+    "ConditionalMean",
+    "ConvergenceWarning",
+    "Covariance",
+    "DamagedStoreError",
+    "Dense",
+    "Diagonal",
+    "Identity",
+    "Imputation",
+    "InverseCholesky",
+    "LowRankPlusDiagonal",
+    "MemoryBudgetError",
+    "SparseCovariance",
+    "SparsePrecision",
+    "conditional_mean",
+    "fit_trcm",
+    "impute",
+    "load",
+    "open_array",
+    "sparse_covariance",
+]
+
+# The only classes that a saved result can ask for.
+_SAVED_TYPES = (
+    BlockDiagonal,
+    ConditionalMean,
+    Dense,
+    Diagonal,
+    Identity,
+    Imputation,
+    TRCM,
+    InverseCholesky,
+    LowRankPlusDiagonal,
+    SparseCovariance,
+    SparsePrecision,
+)
+
+
+def load(location: Location, *, storage_options: StorageOptions = None) -> Any:
+    """Load what a result's ``save`` wrote. Arrays that were lazy are lazy again.
+
+    Nothing is unpickled or evaluated. An unfinished or damaged store is an error.
+    """
+    return load_result(location, _SAVED_TYPES, storage_options=storage_options)

@@ -1,0 +1,67 @@
+"""A fit's parameters in the data's own units, orientation and numbering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from big_trcm.engine.passes import Engine
+from big_trcm.linalg.block_diagonal import BlockDiagonal
+from big_trcm.linalg.operators import Covariance, Diagonal, Identity
+from big_trcm.models.fitting import Fit
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The rows' or the columns' share of a model. The mean is NaN where a line has no data."""
+
+    structure: str
+    mean: np.ndarray
+    covariance: Covariance
+
+
+def assemble(engine: Engine, fit: Fit) -> tuple[Side, Side]:
+    """The side of the data's rows, then that of its columns."""
+    choice, state, scaling = fit.choice, fit.state, fit.choice.scaling
+    n_rows, n_columns = choice.blocks.shape
+
+    row_mean = np.full(n_rows, np.nan)
+    for rows, local in zip(choice.groups, state.patches, strict=True):
+        row_mean[rows] = (
+            0 if local.row_means is None else local.row_means * np.median(scaling.scale)
+        )
+    if scaling.row_share:
+        offsets = choice.blocks.map(
+            engine, scaling.row_offsets, label="averaging rows", cell_bytes=32
+        )
+        for rows, offset in offsets:
+            row_mean[rows] += offset
+    column_mean = np.full(n_columns, np.nan)
+    column_mean[scaling.columns] = scaling.center + scaling.scale * state.shared.mean
+
+    # The columns carry the units, as the rows may be too many to copy.
+    with np.errstate(over="ignore", under="ignore"):
+        column_factor = state.shared.factors[0].scaled(scaling.scale * np.sqrt(state.variance))
+    row_factors = [local.factor for local in state.patches]
+    sides = (
+        Side(fit.settings.structures[0], row_mean, _joined(n_rows, choice.groups, row_factors)),
+        Side(
+            fit.settings.structures[1],
+            column_mean,
+            _joined(n_columns, [scaling.columns], [column_factor]),
+        ),
+    )
+    return (sides[1], sides[0]) if choice.transposed else sides
+
+
+def _joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:
+    if isinstance(factors[0], Identity):
+        return Identity(size)
+    if isinstance(factors[0], Diagonal):
+        variances = np.ones(size)
+        for at, factor in zip(members, factors, strict=True):
+            variances[at] = 1 / factor.precision_diagonal()
+        return Diagonal(variances)
+    if len(members[0]) == size:
+        return factors[0]
+    return BlockDiagonal(size, tuple(members), tuple(factors))

@@ -1,0 +1,78 @@
+"""The structures that a covariance factor can have, and how each is estimated."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from big_trcm.covariance.l2 import l2_from_moments, l2_from_samples
+from big_trcm.covariance.neighbors import neighbor_covariance
+from big_trcm.linalg.operators import Covariance, Diagonal, Identity
+
+STRUCTURES = ("identity", "diagonal", "l2", "neighbors")
+INDEPENDENT = ("identity", "diagonal")
+
+# A line's variance is shrunk towards the typical one as if by this many more cells.
+_PRIOR_CELLS = 3
+_LEAST_VARIANCE = 1e-10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A model to fit: a structure for each axis, and the strength of its regularization."""
+
+    structures: tuple[str, ...]
+    penalty: float
+    ridge: float
+    n_neighbors: int
+    #: Take the first factor from the rows' positions, in place of the data.
+    by_position: bool = False
+
+    @property
+    def has_row_means(self) -> bool:
+        """An L2 covariance between columns accounts for row means by itself."""
+        return self.structures[0] == "l2" or any(name != "l2" for name in self.structures[1:])
+
+    @property
+    def has_free_scale(self) -> bool:
+        """Whether scale could drift between the first factor and the others, unless pinned."""
+        penalized = all(name in ("l2", "identity") for name in self.structures)
+        return self.structures[0] != "identity" and not penalized
+
+
+def factor_from_samples(
+    samples: np.ndarray, n_observed: np.ndarray, settings: Settings, max_rank: int
+) -> Covariance:
+    """The first axis' factor, from rows that are white along the other axes."""
+    structure = settings.structures[0]
+    if structure == "l2":
+        return l2_from_samples(samples, settings.penalty, max_rank)
+    # Filled cells add nothing to the whitened energy of a row, so only observed ones count.
+    variances = _shrunk_variances(np.vecdot(samples, samples), n_observed)
+    if structure == "diagonal":
+        return Diagonal(variances)
+    return neighbor_covariance(samples, variances, settings.n_neighbors, settings.ridge)
+
+
+def factor_from_moments(
+    moments: np.ndarray, n_samples: int, structure: str, settings: Settings
+) -> Covariance:
+    """Another axis' factor, from its sample covariance, or the diagonal if that is enough."""
+    if structure == "identity":
+        return Identity(len(moments))
+    if structure == "l2":
+        return l2_from_moments(moments, n_samples, settings.penalty)
+    diagonal = moments if structure == "diagonal" else np.diag(moments)
+    variances = _shrunk_variances(n_samples * diagonal, np.full(len(moments), n_samples))
+    if structure == "diagonal":
+        return Diagonal(variances)
+    values, vectors = np.linalg.eigh(moments)
+    root = vectors * np.sqrt(np.maximum(values, 0))
+    return neighbor_covariance(root, variances, settings.n_neighbors, settings.ridge)
+
+
+def _shrunk_variances(energies: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    raw = energies / counts
+    # Constant lines, however many, must not drag the typical variance to zero.
+    varying = raw[raw > 1e-6 * raw.mean()]
+    typical = max(float(np.median(varying)) if len(varying) else 0.0, _LEAST_VARIANCE)
+    return (energies + _PRIOR_CELLS * typical) / (counts + _PRIOR_CELLS)

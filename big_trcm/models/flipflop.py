@@ -1,0 +1,217 @@
+"""The flip-flop: estimating each axis' covariance in turn, and the gaps, for any number of axes.
+
+The first axis is cut into patches, each with a covariance of its own between its rows. The other
+axes' covariances are shared, and come from moments summed over the patches. Every step is a pass.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from big_trcm.engine.handles import Handle, Shelf
+from big_trcm.engine.passes import Engine
+from big_trcm.linalg.conjugate_gradients import Solution
+from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_moments
+from big_trcm.models.patch_steps import Local, Shared, estimate_patch, fill_patch
+
+_CELL_BYTES = 36
+_SQUARE_BYTES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    """Standardized float32 blocks of shape (rows, cells of the other axes), NaN in the gaps."""
+
+    handles: Sequence[Handle]
+    positions: Sequence[Any]
+    n_rows: Sequence[int]
+    other_shape: tuple[int, ...]
+    n_gaps: int
+    #: What a unit row mean adds to each cell of a row, once standardized.
+    level: np.ndarray
+    seed: int
+
+    @property
+    def share_missing(self) -> float:
+        return self.n_gaps / (sum(self.n_rows) * len(self.level))
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """The parameters and fills so far."""
+
+    shared: Shared
+    patches: Sequence[Local]
+    shelf: Shelf
+    #: The conditional covariance of the gaps, summed over rows, if it is known exactly.
+    uncertainty: np.ndarray | None = None
+    #: The last moments of the second axis, and the multiple of the factors that fits the data.
+    moments: np.ndarray | None = None
+    variance: float = 1.0
+    solver: Solution | None = None
+
+
+def peak_bytes(n_rows: int, other_shape: Sequence[int], structures: Sequence[str]) -> int:
+    """What a step needs for one patch."""
+    width = math.prod(other_shape)
+    sides = [
+        size
+        for size, name in zip(other_shape, structures[1:], strict=True)
+        if name not in INDEPENDENT
+    ]
+    if structures[0] == "l2":
+        sides.append(min(n_rows, width))
+    search = 2048 * n_rows if structures[0] == "neighbors" else 0
+    return _CELL_BYTES * n_rows * width + _SQUARE_BYTES * sum(side**2 for side in sides) + search
+
+
+def begin(patches: Patches, shared: Shared | None = None) -> State:
+    """The state before any step: these shared parameters or none, and independent rows."""
+    factors = tuple(Identity(size) for size in patches.other_shape)
+    shared = shared or Shared(np.zeros(len(patches.level)), factors)
+    return State(shared, [Local(Identity(n_rows)) for n_rows in patches.n_rows], Shelf())
+
+
+def estimate(
+    engine: Engine, patches: Patches, state: State, settings: Settings, push: float = 0.0
+) -> State:
+    """Update the means and every factor, in one pass for each shared axis.
+
+    ``push`` extrapolates the moments of a matrix, as EM is slow when most cells are missing.
+    """
+    n_rows = sum(patches.n_rows)
+    for axis, size in enumerate(patches.other_shape, start=1):
+        tasks = [
+            (handle, local.values, None if axis == 1 else local, positions)
+            for handle, local, positions in zip(
+                patches.handles, state.patches, patches.positions, strict=True
+            )
+        ]
+        context = (state.shared, patches.level, settings, axis, len(tasks) > 1, patches.seed)
+        sums = engine.reduce(
+            estimate_patch,
+            [(*task, *context) for task in tasks],
+            operator.add,
+            label="estimating covariances",
+            peak_bytes=peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures),
+        )
+        structure, factors = settings.structures[axis], list(state.shared.factors)
+        n_samples = n_rows * len(patches.level) // size
+        moments, variance = sums.squares / n_samples, 1.0
+        if (
+            state.uncertainty is not None
+            and settings.structures[0] in INDEPENDENT
+            and moments.ndim == 2
+        ):
+            moments += state.uncertainty / n_samples
+        else:
+            # The variance of each gap given all other cells: a cheap lower bound.
+            extra = sums.n_gaps / factors[axis - 1].precision_diagonal() / n_samples
+            moments += extra if moments.ndim == 1 else np.diag(extra)
+        if settings.has_free_scale or set(settings.structures) == {"identity"}:
+            variance = _typical_variance(moments)
+            moments /= variance
+        target = moments
+        if push and state.moments is not None and state.moments.shape == moments.shape:
+            target = moments + push * (moments - state.moments)
+        factors[axis - 1] = factor_from_moments(target, n_samples, structure, settings)
+        mean = state.shared.mean + sums.mean_shift / sums.mean_weight
+        kept = [
+            replace(new, values=old.values)
+            for new, old in zip(sums.patches, state.patches, strict=True)
+        ]
+        state = replace(
+            state,
+            shared=Shared(mean, tuple(factors)),
+            patches=kept,
+            moments=moments,
+            variance=variance,
+        )
+    return state
+
+
+def fill(
+    engine: Engine,
+    patches: Patches,
+    state: State,
+    settings: Settings,
+    rtol: float,
+    *,
+    with_uncertainty: bool = True,
+) -> State:
+    """Replace the gaps by their conditional means, in one pass."""
+    if not patches.n_gaps:
+        return state
+    shelf = engine.shelf(4 * patches.n_gaps)
+    tasks = [
+        (
+            handle,
+            local.values,
+            replace(local, values=None),
+            state.shared,
+            patches.level,
+            rtol,
+            with_uncertainty,
+            shelf,
+        )
+        for handle, local in zip(patches.handles, state.patches, strict=True)
+    ]
+    fills = engine.reduce(
+        fill_patch,
+        tasks,
+        operator.add,
+        label="filling gaps",
+        peak_bytes=peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures),
+    )
+    solver = Solution.joined(fills.solutions)
+    kept = [
+        replace(old, values=values) for old, values in zip(state.patches, solver.value, strict=True)
+    ]
+    return replace(state, patches=kept, shelf=shelf, uncertainty=fills.uncertainty, solver=solver)
+
+
+def converge(
+    engine: Engine, patches: Patches, state: State, settings: Settings, rtol: float, max_iter: int
+) -> tuple[State, int, float]:
+    """Alternate the two steps until the parameters settle. Also returns the number of
+    iterations and the last relative change."""
+    n_iter, change, since_restart = 0, math.inf, 0
+    while change > rtol and n_iter < max_iter:
+        n_iter += 1
+        before, previous = state.shared.factors, change
+        push = momentum(since_restart, patches.share_missing)
+        state = fill(
+            engine, patches, estimate(engine, patches, state, settings, push), settings, rtol
+        )
+        change = relative_change(before, state.shared.factors)
+        since_restart = 0 if change > 1.5 * previous else since_restart + 1
+    return state, n_iter, change
+
+
+def momentum(turn: int, share_missing: float) -> float:
+    """Nesterov's schedule, capped lower where EM is fast anyway."""
+    return min(turn / (turn + 3), share_missing**0.5 * 0.95)
+
+
+def relative_change(before: Sequence[Covariance], after: Sequence[Covariance]) -> float:
+    """How far the factors moved, along a few fixed directions of both large and small variance."""
+    changes = [0.0]
+    for old, new in zip(before, after, strict=True):
+        white = np.random.default_rng(0).normal(size=(old.size, 4))
+        for probes in (white, old.matmul(white)):
+            pulled = old.solve(probes)
+            moved = new.solve(probes) - pulled
+            changes.append(np.sqrt(np.vdot(moved, old.matmul(moved)) / np.vdot(pulled, probes)))
+    return float(max(changes))
+
+
+def _typical_variance(moments: np.ndarray) -> float:
+    """The mean variance, less the part that row means explain."""
+    whole = moments.mean() if moments.ndim == 1 else np.diag(moments).mean()
+    common = 0.0 if moments.ndim == 1 else moments.mean()
+    return float(max(whole - common, 1e-3 * whole, 1e-10))

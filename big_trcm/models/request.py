@@ -1,0 +1,103 @@
+"""What the user asked to fit, checked, and which way round to fit it."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+from big_trcm.models import flipflop
+from big_trcm.models.factors import INDEPENDENT, STRUCTURES, Settings
+
+# "auto" gives no dense covariance to an axis longer than this, as its cost is cubic.
+_LONGEST_DENSE = 2048
+
+
+@dataclass(frozen=True)
+class Request:
+    """The structures to choose among on each side, and the settings that are not to be chosen."""
+
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    penalty: float | None
+    ridge: float | None
+    n_neighbors: int | None
+    seed: int
+
+    @classmethod
+    def checked(
+        cls, rows: str, columns: str, penalty: Any, ridge: Any, n_neighbors: Any, seed: int
+    ) -> "Request":
+        if not isinstance(seed, Integral) or seed < 0:
+            raise ValueError(f"seed={seed!r} must be a whole number, 0 or more.")
+        return cls(
+            _structures("rows", rows),
+            _structures("columns", columns),
+            _positive("penalty", penalty, Real, float),
+            _positive("ridge", ridge, Real, float),
+            _positive("n_neighbors", n_neighbors, Integral, int),
+            int(seed),
+        )
+
+    def orientations(self, shape: tuple[int, int]) -> list[tuple[bool, "Request"]]:
+        """Whether to transpose, and the request then. Rows are the side that is cut into patches.
+
+        That is the long side, unless the other way suits the structures better. A small or nearly
+        square matrix is tried both ways.
+        """
+        wide = shape[1] > shape[0]
+        short, long = sorted(shape)
+        turned = replace(self, rows=self.columns, columns=self.rows)
+        usual, other = (wide, turned if wide else self), (not wide, self if wide else turned)
+        rows, columns = usual[1].rows, usual[1].columns
+        both = long <= 256 or long <= min(2 * short, 1024)
+        if long <= _LONGEST_DENSE and (
+            (rows == ("l2",) and columns[-1] in INDEPENDENT)
+            or (columns == ("neighbors",) and "neighbors" not in rows)
+        ):
+            return [(other[0], other[1].narrowed(long))]
+        ways = [(usual[0], usual[1].narrowed(short))]
+        if both and len(rows) > 1 and len(columns) > 1:
+            ways.append((other[0], other[1].narrowed(long)))
+        return ways
+
+    def narrowed(self, n_columns: int) -> "Request":
+        """Drop from "auto" what is too costly for this many columns, or adds nothing."""
+        columns = self.columns
+        if len(columns) > 1:
+            columns = ("l2", "diagonal") if n_columns <= _LONGEST_DENSE else ("diagonal",)
+        rows = self.rows
+        if len(rows) > 1 and "l2" in columns:
+            rows = ("identity", "diagonal", "neighbors")
+        return replace(self, rows=rows, columns=columns)
+
+    def tunable(self, settings: Settings) -> list[str]:
+        """The settings to choose for this model, the most important first."""
+        uses = {"ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
+        return [
+            name
+            for name, structure in uses.items()
+            if getattr(self, name) is None and structure in settings.structures
+        ]
+
+    def peak_bytes(self, n_rows: int, n_columns: int) -> int:
+        """What the costliest candidate needs for a patch of this shape."""
+        return max(
+            flipflop.peak_bytes(n_rows, [n_columns], [rows, columns])
+            for rows in self.rows
+            for columns in self.columns
+        )
+
+
+def _structures(side: str, name: Any) -> tuple[str, ...]:
+    if not isinstance(name, str) or name not in ("auto", *STRUCTURES):
+        raise ValueError(f"{side}={name!r} is unknown; choose 'auto' or one of {STRUCTURES}.")
+    return STRUCTURES if name == "auto" else (name,)
+
+
+def _positive(name: str, value: Any, kind: type, convert: type) -> Any:
+    if isinstance(value, str) and value == "auto":
+        return None
+    if not (isinstance(value, kind) and 0 < convert(value) < math.inf):
+        number = "whole number" if convert is int else "number"
+        raise ValueError(f"{name}={value!r} must be 'auto' or a positive {number}.")
+    return convert(value)

@@ -1,0 +1,207 @@
+"""Choosing a model and its settings on the held-out cells of a sample.
+
+The marginal model comes first, with independent rows. Models with correlated rows then start from
+its fill, and are refined round by round for as long as the held-out error falls.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from big_trcm.covariance.l2 import penalty_for_floor
+from big_trcm.covariance.positions import adjacent_correlation
+from big_trcm.engine.passes import Engine
+from big_trcm.models import flipflop
+from big_trcm.models.factors import INDEPENDENT, Settings
+from big_trcm.models.flipflop import Patches, State
+from big_trcm.models.patch_steps import anomalies
+from big_trcm.models.request import Request
+
+#: The solver's tolerance in every round but the last, as the next round moves the fill anyway.
+ROUND_RTOL = 0.05
+
+_FIRST_FLOOR = 0.1
+_FIRST_RIDGE = 0.2
+_FIRST_NEIGHBORS = 12
+_STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0}
+_LIMITS = {"penalty": (1e-14, 1e8), "ridge": (1e-3, 100.0), "n_neighbors": (6, 24)}
+_MOST_ITERATIONS = 60
+_MOST_ROUNDS = 12
+# Smaller relative gains than these do not pay for another iteration, or another round.
+_LEAST_GAIN = 1e-3
+_LEAST_ROUND_GAIN = 3e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One patch with some observed cells hidden: ``truth``, at ``held`` among its gaps."""
+
+    patches: Patches
+    held: np.ndarray
+    truth: np.ndarray
+    scales: np.ndarray
+
+    def misses(self, state: State) -> np.ndarray:
+        values = state.patches[0].values
+        return np.asarray(values)[self.held] - self.truth if len(self.held) else self.truth
+
+    def rmse(self, state: State) -> float:
+        """The held-out error in the data's units."""
+        unit = self.scales.max(initial=0)
+        return unit * _root_mean_square(self.misses(state) * (self.scales / unit))
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A state, its standardized held-out error, and the rounds since the marginal fill."""
+
+    settings: Settings
+    state: State
+    error: float
+    rounds: tuple[Settings, ...] = ()
+
+    def beats(self, other: "Trial", gain: float) -> bool:
+        return self.error < (1 - gain) * other.error - 1e-6
+
+
+class Search:
+    """Tries settings on one sample, two at a time."""
+
+    def __init__(self, engine: Engine, sample: Sample, request: Request) -> None:
+        self.engine, self.sample, self.request = engine, sample, request
+        self.patches = sample.patches
+
+    def marginal(self) -> Trial:
+        """The best model with independent rows."""
+        request, n_rows = self.request, self.patches.n_rows[0]
+        first = Settings(
+            ("identity", request.columns[0]),
+            request.penalty or penalty_for_floor(_FIRST_FLOOR, n_rows),
+            request.ridge or _FIRST_RIDGE,
+            request.n_neighbors or _FIRST_NEIGHBORS,
+        )
+        names = [name for name in request.rows if name in INDEPENDENT] or ["diagonal"]
+        start = Trial(first, flipflop.begin(self.patches), math.inf)
+        trials = self._each(self._settle, start, [_with_rows(first, name) for name in names])
+        best = min(trials, key=lambda trial: trial.error)
+        for name in request.tunable(best.settings):
+            best = self._line_search(self._settle, best, name)
+        return best
+
+    def correlated(self, marginal: Trial) -> Trial | None:
+        """The best model with correlated rows, if one was asked for or beats ``marginal``."""
+        state = flipflop.begin(self.patches, marginal.state.shared)
+        start = self._trial(marginal.settings, self._fill(state, marginal.settings))
+        trials = [
+            self._refine(start, _with_rows(marginal.settings, name))
+            for name in self.request.rows
+            if name not in INDEPENDENT
+        ]
+        if not trials:
+            return None
+        best = min(trials, key=lambda trial: trial.error)
+        forced = len(trials) == len(self.request.rows)
+        return best if forced or best.beats(start, _LEAST_GAIN) else None
+
+    def _refine(self, start: Trial, settings: Settings) -> Trial:
+        if settings.structures[0] == "neighbors":
+            start = self._from_positions(start, settings)
+        best = None
+        for turn in range(_MOST_ROUNDS):
+            trial = self._round(start, settings)
+            tunable = self.request.tunable(settings)
+            # The first setting matters most and its best value drifts, so it is searched in
+            # every other round; the rest take turns in between.
+            for name in tunable[:2] if turn == 0 else _in_turn(tunable, turn):
+                trial = self._line_search(
+                    lambda _, tried, at=start: self._round(at, tried), trial, name
+                )
+            if turn == 1 and len(self.request.columns) > 1:
+                others = [
+                    replace(trial.settings, structures=(settings.structures[0], name))
+                    for name in self.request.columns[1:]
+                ]
+                trial = min([trial, *self._each(self._round, start, others)], key=lambda t: t.error)
+            if best is not None and not trial.beats(best, _LEAST_ROUND_GAIN):
+                break
+            best = start = trial
+            settings = trial.settings
+        assert best is not None
+        return best
+
+    def _from_positions(self, start: Trial, settings: Settings) -> Trial:
+        """Start from interpolation between nearby rows, where that leads to a better round."""
+        patch, positions = np.asarray(self.patches.handles[0]), self.patches.positions[0]
+        if adjacent_correlation(positions, anomalies(patch, start.state.shared.mean)) < 0.3:
+            return start
+        interpolated = self._round(start, replace(settings, by_position=True))
+        return interpolated if interpolated.beats(start, _LEAST_GAIN) else start
+
+    def _settle(self, start: Trial, settings: Settings) -> Trial:
+        """Iterate until the held-out error has not fallen for a while."""
+        share_missing = self.patches.share_missing
+        patience = 1 + int(4 * share_missing)
+        best, state, idle = None, start.state, 0
+        for turn in range(_MOST_ITERATIONS):
+            push = flipflop.momentum(turn, share_missing)
+            state = flipflop.estimate(self.engine, self.patches, state, settings, push)
+            state = self._fill(state, settings)
+            trial = self._trial(settings, state)
+            idle = 0 if best is None or trial.beats(best, _LEAST_GAIN) else idle + 1
+            best = trial if best is None or trial.error < best.error else best
+            if idle >= patience:
+                break
+        assert best is not None
+        return best
+
+    def _round(self, start: Trial, settings: Settings) -> Trial:
+        state = flipflop.estimate(self.engine, self.patches, start.state, settings)
+        return self._trial(settings, self._fill(state, settings), (*start.rounds, settings))
+
+    def _fill(self, state: State, settings: Settings) -> State:
+        return flipflop.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
+
+    def _trial(self, settings: Settings, state: State, rounds: tuple[Settings, ...] = ()) -> Trial:
+        return Trial(settings, state, _root_mean_square(self.sample.misses(state)), rounds)
+
+    def _line_search(
+        self, run: Callable[[Trial, Settings], Trial], best: Trial, name: str
+    ) -> Trial:
+        """Step one setting both ways, then on in the direction that helped."""
+        powers = [-1, 1]
+        low, high = _LIMITS[name]
+        while True:
+            value = getattr(best.settings, name)
+            values = [type(value)(value * _STEPS[name] ** power) for power in powers]
+            tried = [replace(best.settings, **{name: v}) for v in values if low <= v <= high]
+            winner = min(self._each(run, best, tried), key=lambda trial: trial.error, default=best)
+            if not winner.beats(best, _LEAST_GAIN / 2):
+                return best
+            direction = 1 if getattr(winner.settings, name) > value else -1
+            overshot = abs(powers[1]) == 2 and getattr(winner.settings, name) == values[0]
+            if overshot:
+                return winner
+            best, powers = winner, [direction, 2 * direction]
+
+    def _each(
+        self, run: Callable[[Trial, Settings], Trial], start: Trial, tried: Sequence[Settings]
+    ) -> list[Trial]:
+        peak_bytes = self.request.peak_bytes(self.patches.n_rows[0], len(self.patches.level))
+        tasks = [(start, settings) for settings in tried]
+        return list(self.engine.map(run, tasks, label="choosing a model", peak_bytes=peak_bytes))
+
+
+def _with_rows(settings: Settings, structure: str) -> Settings:
+    return replace(settings, structures=(structure, *settings.structures[1:]))
+
+
+def _in_turn(names: list[str], turn: int) -> list[str]:
+    if turn % 2 == 0 or len(names) < 2:
+        return names[:1]
+    return [names[::-1][turn // 2 % (len(names) - 1)]]
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=float)))) if len(values) else math.nan
