@@ -5,31 +5,25 @@ import functools
 import os
 import shutil
 import tempfile
-import threading
-import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import dask
 import distributed
-from dask.delayed import Delayed
 from dask.utils import format_bytes
 from tqdm.auto import tqdm
 
-from big_trcm.engine.handles import Shelf, load, opaque
+from big_trcm.engine import graphs
+from big_trcm.engine.graphs import Arguments
+from big_trcm.engine.handles import Shelf, load
 from big_trcm.engine.memory import plan_memory
-from big_trcm.engine.threads import serial_blas
 from big_trcm.storage.scratch import ScratchDirectory
 
 T = TypeVar("T")
-Task = tuple[Any, ...]
 
-_FAN_IN = 4
 # On a cluster, arrays kept in memory travel through the driver, so only small ones are.
 _LARGEST_IN_TRANSIT = 8 * 2**20
 
@@ -118,7 +112,7 @@ class Engine:
             )
 
     def map(
-        self, kernel: Callable[..., T], tasks: Sequence[Task], *, label: str, peak_bytes: int
+        self, kernel: Callable[..., T], tasks: Sequence[Arguments], *, label: str, peak_bytes: int
     ) -> Iterator[T]:
         """Yield ``kernel(*task)`` in order, holding only a few results for each thread.
 
@@ -129,7 +123,7 @@ class Engine:
     def reduce(
         self,
         kernel: Callable[..., T],
-        tasks: Sequence[Task],
+        tasks: Sequence[Arguments],
         combine: Callable[[T, T], T],
         *,
         label: str,
@@ -138,7 +132,7 @@ class Engine:
         """Combine the results in a tree whose shape, and so rounding, depends only on their
         number."""
         partial = list(self._run(kernel, tasks, combine, label, peak_bytes))
-        return _tree(partial, functools.partial(_fold, combine))
+        return graphs.tree(partial, functools.partial(graphs.fold, combine))
 
     def progress_bar(self, label: str, total: int | None) -> tqdm:
         hidden = None if self._progress is None else not self._progress
@@ -149,7 +143,7 @@ class Engine:
     def _run(
         self,
         kernel: Callable[..., T],
-        tasks: Sequence[Task],
+        tasks: Sequence[Arguments],
         combine: Callable[[T, T], T] | None,
         label: str,
         peak_bytes: int,
@@ -162,16 +156,18 @@ class Engine:
         if len(tasks) == 1 and not self.client and not any(map(dask.is_dask_collection, tasks[0])):
             return iter([kernel(*map(load, tasks[0]))])
         # Waves bound the graph and the results in flight. Each is a whole branch of the tree.
-        size = _FAN_IN
+        size = graphs.FAN_IN
         while size < 8 * slots * self.plan.workers:
-            size *= _FAN_IN
+            size *= graphs.FAN_IN
         waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-        graphs = (_graph(kernel, wave, combine, slots if self.client else None) for wave in waves)
-        results = _on_cluster(self.client, graphs) if self.client else _on_threads(slots, graphs)
-        return self._report(label, waves, results)
+        gate = slots if self.client and slots < self.plan.threads else 0
+        built = (graphs.build(kernel, wave, combine, gate) for wave in waves)
+        if self.client:
+            return self._report(label, waves, graphs.run_on_cluster(self.client, built))
+        return self._report(label, waves, graphs.run_on_threads(slots, built))
 
     def _report(
-        self, label: str, waves: list[Sequence[Task]], results: Iterator[Sequence[T]]
+        self, label: str, waves: list[Sequence[Arguments]], results: Iterator[Sequence[T]]
     ) -> Iterator[T]:
         with self.progress_bar(label, sum(map(len, waves))) as bar:
             for wave, finished in zip(waves, results, strict=True):
@@ -194,81 +190,3 @@ def _check_scratch(scratch: str | os.PathLike[str] | None) -> Path:
         raise NotADirectoryError(f"scratch={scratch!r} must be a directory on a mounted disk.")
     path.mkdir(parents=True, exist_ok=True)
     return path
-
-
-def _graph(
-    kernel: Callable[..., T],
-    tasks: Sequence[Task],
-    combine: Callable[[T, T], T] | None,
-    slots: int | None,
-) -> list[Delayed]:
-    nodes: dict[int, Delayed] = {}
-
-    def node(value: Any) -> Delayed:
-        if isinstance(value, Delayed):
-            return value
-        if id(value) not in nodes:
-            nodes[id(value)] = opaque(_Argument(value))
-        return nodes[id(value)]
-
-    call = dask.delayed(_execute, name=getattr(kernel, "__name__", "kernel").strip("_"))
-    results = [call(node(kernel), slots, *map(node, task)) for task in tasks]
-    if combine is None:
-        return results
-    return [_tree(results, functools.partial(dask.delayed(_fold), combine))]
-
-
-class _Argument:
-    """Hides a value from Dask, which would take a tuple for a call and a string for a key."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-def _execute(kernel: _Argument, slots: int | None, *args: Any) -> Any:
-    with _gate(slots), serial_blas():
-        return kernel.value(*(load(a.value) if isinstance(a, _Argument) else a for a in args))
-
-
-@functools.cache
-def _gate(slots: int | None) -> threading.Semaphore:
-    """Holds back a worker's spare threads when the budget has no room for them."""
-    return threading.Semaphore(slots or 2**30)
-
-
-def _fold(combine: Callable[[T, T], T], *values: T) -> T:
-    return functools.reduce(combine, values)
-
-
-def _tree(values: list[T], fold: Callable[..., T]) -> T:
-    while len(values) > 1:
-        values = [fold(*values[i : i + _FAN_IN]) for i in range(0, len(values), _FAN_IN)]
-    return values[0]
-
-
-def _on_threads(slots: int, graphs: Iterable[list[Delayed]]) -> Iterator[Sequence[Any]]:
-    with ThreadPoolExecutor(slots) as pool:
-        for graph in graphs:
-            with serial_blas():
-                results = dask.compute(*graph, scheduler="threads", pool=pool)
-            yield results
-
-
-def _on_cluster(
-    client: distributed.Client, graphs: Iterable[list[Delayed]]
-) -> Iterator[Sequence[Any]]:
-    # The next wave is queued while this one runs, so that no worker waits for the slowest.
-    running: deque[list[distributed.Future]] = deque()
-    try:
-        for graph in graphs:
-            with warnings.catch_warnings():
-                # Dask advises scattering, but scattered data is lost with its worker.
-                warnings.filterwarnings("ignore", "Sending large graph")
-                running.append(client.compute(graph))
-            if len(running) > 1:
-                yield client.gather(running.popleft())
-        while running:
-            yield client.gather(running.popleft())
-    finally:
-        for futures in running:
-            client.cancel(futures)

@@ -1,0 +1,125 @@
+"""Turning a wave of tasks into a Dask graph, and running graphs on threads or a cluster."""
+
+import functools
+import threading
+import uuid
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import dask.threaded
+import distributed
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task, TaskRef
+
+from big_trcm.engine.handles import load
+from big_trcm.engine.threads import serial_blas
+
+T = TypeVar("T")
+Arguments = tuple[Any, ...]
+Graph = tuple[HighLevelGraph, list[Any]]
+
+FAN_IN = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """A kernel with the arguments that are one task's own. The graph supplies the rest."""
+
+    kernel: Callable[..., Any]
+    own: dict[int, Any]
+    slots: int
+
+    def __call__(self, *supplied: Any) -> Any:
+        rest = iter(supplied)
+        count = len(self.own) + len(supplied)
+        with _gate(self.slots), serial_blas():
+            return self.kernel(
+                *(load(self.own[i] if i in self.own else next(rest)) for i in range(count))
+            )
+
+
+def build(
+    kernel: Callable[..., T],
+    tasks: Sequence[Arguments],
+    combine: Callable[[T, T], T] | None,
+    slots: int,
+) -> Graph:
+    """A graph and its output keys: one for each task, or one in all if they are combined."""
+    name = f"{getattr(kernel, '__name__', 'kernel').strip('_')}-{uuid.uuid4().hex}"
+    uses = Counter(id(value) for task in tasks for value in task)
+    layer: dict[Any, Any] = {}
+    upstream: list[Delayed] = []
+
+    def add(function: Callable[..., Any], *inputs: Any) -> Any:
+        key = (name, len(layer))
+        layer[key] = Task(key, function, *map(TaskRef, inputs))
+        return key
+
+    def key_of(value: Any) -> Any:
+        if isinstance(value, Delayed):
+            upstream.append(value)
+            return value.key
+        if uses[id(value)] == 1 or isinstance(value, int | float | str | None):
+            return None
+        # A node, unlike scattered data, is rebuilt if its worker dies.
+        key = (f"shared-{name}", id(value))
+        layer[key] = DataNode(key, value)
+        return key
+
+    outputs = []
+    for task in tasks:
+        keys = [key_of(value) for value in task]
+        own = {i: value for i, value in enumerate(task) if keys[i] is None}
+        outputs.append(add(_Call(kernel, own, slots), *(key for key in keys if key is not None)))
+    if combine is not None:
+        outputs = [tree(outputs, functools.partial(add, functools.partial(fold, combine)))]
+    graph = HighLevelGraph.from_collections(name, layer, upstream)
+    return graph.cull(outputs), outputs
+
+
+def fold(combine: Callable[[T, T], T], *values: T) -> T:
+    return functools.reduce(combine, values)
+
+
+def tree(values: list[T], join: Callable[..., T]) -> T:
+    """Join values a few at a time, and then those results, until one is left."""
+    while len(values) > 1:
+        values = [join(*values[i : i + FAN_IN]) for i in range(0, len(values), FAN_IN)]
+    return values[0]
+
+
+def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Iterator[Sequence[Any]]:
+    with ThreadPoolExecutor(slots) as pool:
+        for graph, outputs in graphs:
+            with serial_blas():
+                results = dask.threaded.get(graph, outputs, pool=pool)
+            yield results
+
+
+def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Iterator[Sequence[Any]]:
+    # The next wave is queued while this one runs, so that no worker waits for the slowest.
+    running: deque[list[distributed.Future]] = deque()
+    try:
+        for graph, outputs in graphs:
+            with warnings.catch_warnings():
+                # Dask advises scattering, but scattered data is lost with its worker.
+                warnings.filterwarnings("ignore", "Sending large graph")
+                running.append(client.get(graph, outputs, sync=False))
+            if len(running) > 1:
+                yield client.gather(running.popleft())
+        while running:
+            yield client.gather(running.popleft())
+    finally:
+        for futures in running:
+            client.cancel(futures)
+
+
+@functools.cache
+def _gate(slots: int) -> threading.Semaphore:
+    """Holds back a worker's spare threads when the budget has no room for them. Zero is open."""
+    return threading.Semaphore(slots or 2**30)
