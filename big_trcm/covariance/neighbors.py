@@ -67,7 +67,7 @@ def _search(directions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray,
             array[targets] = array[sources]
 
         correlations = directions[placed : placed + batch] @ directions[placed:].T
-        _keep_best(correlations, placed, neighbors[placed:], strengths[placed:])
+        keep_strongest(correlations, placed, neighbors[placed:], strengths[placed:], True)
         placed += batch
     return order, neighbors, strengths
 
@@ -89,16 +89,24 @@ def _spread_out(correlations: np.ndarray, nearest: np.ndarray, count: int) -> np
 
 
 @compiled
-def _keep_best(
-    correlations: np.ndarray, first: int, neighbors: np.ndarray, strengths: np.ndarray
+def keep_strongest(
+    correlations: np.ndarray,
+    first: int,
+    neighbors: np.ndarray,
+    strengths: np.ndarray,
+    same_rows: bool,
 ) -> None:
-    """Offer each row of the batch to every later row's list, which is sorted by strength."""
+    """Offer the rows numbered from ``first`` to each column's list, sorted by strength.
+
+    If the columns begin with the ``same_rows``, each is offered only to later ones.
+    """
     last = neighbors.shape[1] - 1
     weakest = np.empty(len(strengths), np.float32)
     for later in range(len(weakest)):
         weakest[later] = strengths[later, last]
     for offered in range(len(correlations)):
-        weakest[offered] = np.inf
+        if same_rows:
+            weakest[offered] = np.inf
         line = correlations[offered]
         for later in range(len(line)):
             strength = abs(line[later])

@@ -9,7 +9,7 @@ import numpy as np
 from big_trcm.linalg.norms import unit_rows
 
 _SHARE = 0.1
-_MOST_CELLS = 100_000
+_ENOUGH_CELLS = 4000
 _CLUMPED = 0.15
 _N_PROBES = 64
 
@@ -17,9 +17,11 @@ _N_PROBES = 64
 def hold_out(missing: np.ndarray, seed: int) -> np.ndarray:
     """A mask of observed cells to hide. Every row and column keeps some of its data."""
     rng = np.random.default_rng([seed, 1])
-    wanted = min(_SHARE * (~missing).sum(), _MOST_CELLS)
-    surprise = missing - missing.mean(axis=1, keepdims=True, dtype=np.float32)
-    surprise -= surprise.mean(axis=0)
+    # Each cell held out makes the others harder to fill than the real gaps are.
+    plenty = min(_SHARE / 2 * (~missing).sum(), missing.sum() / 4)
+    wanted = min(_SHARE * (~missing).sum(), max(plenty, _ENOUGH_CELLS))
+    by_row, by_column = (missing.mean(axis=axis, dtype=np.float32) for axis in (1, 0))
+    surprise = missing - np.outer(by_row, by_column / max(by_row.mean(), 1e-9))
     across_rows = _lag_correlation(surprise) > _CLUMPED or _has_twin_rows(surprise, rng)
     along_rows = _lag_correlation(surprise.T) > _CLUMPED
     held = np.zeros_like(missing)
@@ -40,8 +42,9 @@ def _has_twin_rows(surprise: np.ndarray, rng: np.random.Generator) -> bool:
     directions = unit_rows(surprise)
     probes = rng.permutation(len(directions))[:_N_PROBES]
     real = directions[probes] @ directions.T
-    chance = rng.permuted(directions[probes], axis=1) @ directions.T
-    real[np.arange(len(probes)), probes] = chance[np.arange(len(probes)), probes] = 0
+    real[np.arange(len(probes)), probes] = 0
+    # Shuffling each column keeps its share of gaps, and parts any twins.
+    chance = unit_rows(rng.permuted(surprise, axis=0)[probes]) @ directions.T
     return bool((real.max(axis=1) - chance.max(axis=1)).mean() > _CLUMPED)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from big_trcm.conditioning.ace import Filled
@@ -138,7 +137,7 @@ def impute(
 
     Notes
     -----
-    Time is linear in the long side. The data is read four times, and regrouped into patches of a
+    Time is linear in the long side. The input is read twice, and regrouped into patches of a
     few thousand correlated lines; each iteration is two passes over those. A worker needs about
     100 MB for up to 500 cells on the short side, and scratch takes twice the data's size.
 
@@ -158,7 +157,5 @@ def impute(
     with Engine(memory, scratch, progress) as engine:
         fitted = fit(engine, data, layout, request, rtol, max_iter)
         model = model_of(engine, fitted, data, layout, rtol)
-        filled = deliver(engine, data, filled_blocks(fitted), fitted.choice.layout, output)
-    survey = fitted.choice.survey
-    n_cells = np.count_nonzero(survey.row_counts) * np.count_nonzero(survey.column_counts)
-    return Imputation(filled, model, int(n_cells - survey.column_counts.sum()), engine.n_passes)
+        filled = deliver(engine, data, filled_blocks(fitted), fitted.data.layout, output)
+    return Imputation(filled, model, fitted.data.n_gaps, engine.n_passes)

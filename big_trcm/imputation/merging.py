@@ -1,7 +1,6 @@
 """Putting a fit's values into the gaps of the raw data."""
 
 from dataclasses import replace
-from itertools import repeat
 
 import numpy as np
 
@@ -15,13 +14,13 @@ _ENOUGH_TO_BE_CONSTANT = 8
 
 def filled_blocks(fit: Fit) -> RowBlocks:
     """The patches in the data's units with their gaps filled, worked out when they are read."""
-    blocks, survey = fit.choice.blocks, fit.choice.survey
+    blocks, survey = fit.data.blocks, fit.data.survey
     if fit.state.solver is None:
         return blocks
     constant = (survey.lowest == survey.highest) & (survey.column_counts >= _ENOUGH_TO_BE_CONSTANT)
     constants = np.where(constant, survey.lowest, np.nan)
     values = [local.values for local in fit.state.patches]
-    shared = [list(repeat(each, len(values))) for each in (fit.choice.scaling, constants)]
+    shared = [[each] * len(values) for each in (fit.data.scaling, constants)]
     filled = blocks.deferred(_merge, values, *shared)
     return replace(filled, shelves=(*blocks.shelves, fit.state.shelf))
 

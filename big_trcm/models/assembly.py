@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Diagonal, Identity
@@ -20,20 +21,18 @@ class Side:
     covariance: Covariance
 
 
-def assemble(engine: Engine, fit: Fit) -> tuple[Side, Side]:
+def assemble(engine: Engine, fit: Fit, layout: Layout) -> tuple[Side, Side]:
     """The side of the data's rows, then that of its columns."""
-    choice, state, scaling = fit.choice, fit.state, fit.choice.scaling
-    n_rows, n_columns = choice.blocks.shape
+    blocks, state, scaling = fit.data.blocks, fit.state, fit.data.scaling
+    n_rows, n_columns = blocks.shape
 
     row_mean = np.full(n_rows, np.nan)
-    for rows, local in zip(choice.groups, state.patches, strict=True):
+    for rows, local in zip(blocks.rows, state.patches, strict=True):
         row_mean[rows] = (
             0 if local.row_means is None else local.row_means * np.median(scaling.scale)
         )
     if scaling.row_share:
-        offsets = choice.blocks.map(
-            engine, scaling.row_offsets, label="averaging rows", cell_bytes=32
-        )
+        offsets = blocks.map(engine, scaling.row_offsets, label="averaging rows", cell_bytes=32)
         for rows, offset in offsets:
             row_mean[rows] += offset
     column_mean = np.full(n_columns, np.nan)
@@ -44,14 +43,14 @@ def assemble(engine: Engine, fit: Fit) -> tuple[Side, Side]:
         column_factor = state.shared.factors[0].scaled(scaling.scale * np.sqrt(state.variance))
     row_factors = [local.factor for local in state.patches]
     sides = (
-        Side(fit.settings.structures[0], row_mean, _joined(n_rows, choice.groups, row_factors)),
+        Side(fit.settings.structures[0], row_mean, _joined(n_rows, blocks.rows, row_factors)),
         Side(
             fit.settings.structures[1],
             column_mean,
             _joined(n_columns, [scaling.columns], [column_factor]),
         ),
     )
-    return (sides[1], sides[0]) if choice.transposed else sides
+    return sides if fit.data.layout == layout else (sides[1], sides[0])
 
 
 def _joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:

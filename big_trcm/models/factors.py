@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import polygamma
 
 from big_trcm.covariance.l2 import l2_from_moments, l2_from_samples
 from big_trcm.covariance.neighbors import neighbor_covariance
@@ -11,9 +12,8 @@ from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 STRUCTURES = ("identity", "diagonal", "l2", "neighbors")
 INDEPENDENT = ("identity", "diagonal")
 
-# A line's variance is shrunk towards the typical one as if by this many more cells.
-_PRIOR_CELLS = 3
-_LEAST_VARIANCE = 1e-10
+# A line with no variance would have all the weight in the mean.
+_LEAST_RATIO = 1e-4
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,11 @@ class Settings:
 
     @property
     def has_free_scale(self) -> bool:
-        """Whether scale could drift between the first factor and the others, unless pinned."""
-        penalized = all(name in ("l2", "identity") for name in self.structures)
-        return self.structures[0] != "identity" and not penalized
+        """Whether no penalty settles how scale is shared between the factors, so it is pinned."""
+        first, *others = self.structures
+        if first == "identity":
+            return set(others) == {"identity"}
+        return not set(self.structures) <= {"l2", "identity"}
 
 
 def factor_from_samples(
@@ -71,8 +73,16 @@ def factor_from_moments(
 
 
 def _shrunk_variances(energies: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Empirical Bayes on the log scale: lines keep as much of their difference from the typical
+    variance as chance does not explain."""
     raw = energies / counts
     # Constant lines, however many, must not drag the typical variance to zero.
-    varying = raw[raw > 1e-6 * raw.mean()]
-    typical = max(float(np.median(varying)) if len(varying) else 0.0, _LEAST_VARIANCE)
-    return (energies + _PRIOR_CELLS * typical) / (counts + _PRIOR_CELLS)
+    varies = raw > 1e-10 * raw.mean()
+    if not varies.any():
+        return np.ones(len(raw))
+    typical = np.median(raw[varies])
+    logs = np.log(np.maximum(raw / typical, _LEAST_RATIO))
+    by_chance = polygamma(1, counts / 2)
+    real = max(logs[varies].var() - by_chance[varies].mean(), 0)
+    variances = np.exp(logs * real / (real + by_chance))
+    return variances * np.mean(raw / variances)

@@ -6,9 +6,9 @@ axes' covariances are shared, and come from moments summed over the patches. Eve
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_moments
-from big_trcm.models.patch_steps import Local, Shared, estimate_patch, fill_patch
+from big_trcm.models.patch_steps import Local, Shared, Sums, estimate_patch, fill_patch
+
+T = TypeVar("T")
 
 _CELL_BYTES = 36
 _SQUARE_BYTES = 64
@@ -51,7 +53,7 @@ class State:
     #: The conditional covariance of the gaps, summed over rows, if it is known exactly.
     uncertainty: np.ndarray | None = None
     #: The last moments of the second axis, and the multiple of the factors that fits the data.
-    moments: np.ndarray | None = None
+    moments: np.ndarray | float = 0.0
     variance: float = 1.0
     solver: Solution | None = None
 
@@ -77,6 +79,12 @@ def begin(patches: Patches, shared: Shared | None = None) -> State:
     return State(shared, [Local(Identity(n_rows)) for n_rows in patches.n_rows], Shelf())
 
 
+def without_factors(state: State) -> State:
+    """The state less what `estimate` replaces."""
+    local = [Local(Identity(each.factor.size), values=each.values) for each in state.patches]
+    return replace(state, patches=local)
+
+
 def estimate(
     engine: Engine, patches: Patches, state: State, settings: Settings, push: float = 0.0
 ) -> State:
@@ -84,54 +92,23 @@ def estimate(
 
     ``push`` extrapolates the moments of a matrix, as EM is slow when most cells are missing.
     """
-    n_rows = sum(patches.n_rows)
-    for axis, size in enumerate(patches.other_shape, start=1):
+    for axis in range(1, len(patches.other_shape) + 1):
+        context = (
+            state.shared,
+            patches.level,
+            settings,
+            axis,
+            len(patches.n_rows) > 1,
+            patches.seed,
+        )
         tasks = [
-            (handle, local.values, None if axis == 1 else local, positions)
+            (handle, local.values, None if axis == 1 else local, positions, *context)
             for handle, local, positions in zip(
                 patches.handles, state.patches, patches.positions, strict=True
             )
         ]
-        context = (state.shared, patches.level, settings, axis, len(tasks) > 1, patches.seed)
-        sums = engine.reduce(
-            estimate_patch,
-            [(*task, *context) for task in tasks],
-            operator.add,
-            label="estimating covariances",
-            peak_bytes=peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures),
-        )
-        structure, factors = settings.structures[axis], list(state.shared.factors)
-        n_samples = n_rows * len(patches.level) // size
-        moments, variance = sums.squares / n_samples, 1.0
-        if (
-            state.uncertainty is not None
-            and settings.structures[0] in INDEPENDENT
-            and moments.ndim == 2
-        ):
-            moments += state.uncertainty / n_samples
-        else:
-            # The variance of each gap given all other cells: a cheap lower bound.
-            extra = sums.n_gaps / factors[axis - 1].precision_diagonal() / n_samples
-            moments += extra if moments.ndim == 1 else np.diag(extra)
-        if settings.has_free_scale or set(settings.structures) == {"identity"}:
-            variance = _typical_variance(moments)
-            moments /= variance
-        target = moments
-        if push and state.moments is not None and state.moments.shape == moments.shape:
-            target = moments + push * (moments - state.moments)
-        factors[axis - 1] = factor_from_moments(target, n_samples, structure, settings)
-        mean = state.shared.mean + sums.mean_shift / sums.mean_weight
-        kept = [
-            replace(new, values=old.values)
-            for new, old in zip(sums.patches, state.patches, strict=True)
-        ]
-        state = replace(
-            state,
-            shared=Shared(mean, tuple(factors)),
-            patches=kept,
-            moments=moments,
-            variance=variance,
-        )
+        sums = _sum_over(engine, estimate_patch, tasks, "estimating covariances", patches, settings)
+        state = _updated(state, sums, settings, axis, push)
     return state
 
 
@@ -147,7 +124,7 @@ def fill(
     """Replace the gaps by their conditional means, in one pass."""
     if not patches.n_gaps:
         return state
-    shelf = engine.shelf(4 * patches.n_gaps)
+    shelf = engine.shelf(4 * patches.n_gaps) if len(patches.handles) > 1 else Shelf()
     tasks = [
         (
             handle,
@@ -161,13 +138,7 @@ def fill(
         )
         for handle, local in zip(patches.handles, state.patches, strict=True)
     ]
-    fills = engine.reduce(
-        fill_patch,
-        tasks,
-        operator.add,
-        label="filling gaps",
-        peak_bytes=peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures),
-    )
+    fills = _sum_over(engine, fill_patch, tasks, "filling gaps", patches, settings)
     solver = Solution.joined(fills.solutions)
     kept = [
         replace(old, values=values) for old, values in zip(state.patches, solver.value, strict=True)
@@ -208,6 +179,50 @@ def relative_change(before: Sequence[Covariance], after: Sequence[Covariance]) -
             moved = new.solve(probes) - pulled
             changes.append(np.sqrt(np.vdot(moved, old.matmul(moved)) / np.vdot(pulled, probes)))
     return float(max(changes))
+
+
+def _sum_over(
+    engine: Engine,
+    kernel: Callable[..., T],
+    tasks: list[tuple[Any, ...]],
+    label: str,
+    patches: Patches,
+    settings: Settings,
+) -> T:
+    needed = peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures)
+    return engine.reduce(kernel, tasks, operator.add, label=label, peak_bytes=needed)
+
+
+def _updated(state: State, sums: Sums, settings: Settings, axis: int, push: float) -> State:
+    """The state with a new mean, new patch factors, and a new factor for this axis."""
+    factors = list(state.shared.factors)
+    n_cells = len(state.shared.mean) * sum(local.factor.size for local in state.patches)
+    n_samples = n_cells // factors[axis - 1].size
+
+    # Fills vary less than data, so their conditional covariance is added to the squares.
+    independent = settings.structures[0] in INDEPENDENT
+    if state.uncertainty is not None and independent and sums.squares.ndim == 2:
+        uncertainty = state.uncertainty
+    else:
+        # The variance of each gap given all other cells is a cheap lower bound.
+        uncertainty = sums.n_gaps / factors[axis - 1].precision_diagonal()
+        uncertainty = uncertainty if sums.squares.ndim == 1 else np.diag(uncertainty)
+    moments = (sums.squares + uncertainty) / n_samples
+    variance = _typical_variance(moments) if settings.has_free_scale else 1.0
+    moments /= variance
+
+    target = (
+        moments + push * (moments - state.moments)
+        if push and len(factors) == 1 and settings.structures[1] == "l2"
+        else moments
+    )
+    factors[axis - 1] = factor_from_moments(target, n_samples, settings.structures[axis], settings)
+    shared = Shared(state.shared.mean + sums.mean_shift / sums.mean_weight, tuple(factors))
+    local = [
+        replace(new, values=old.values)
+        for new, old in zip(sums.patches, state.patches, strict=True)
+    ]
+    return replace(state, shared=shared, patches=local, moments=moments, variance=variance)
 
 
 def _typical_variance(moments: np.ndarray) -> float:

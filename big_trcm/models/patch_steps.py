@@ -99,14 +99,17 @@ def estimate_patch(
         del samples
 
     white = factor.whiten(residuals)
-    ones = factor.whiten(np.ones(len(patch), np.float32))
+    # The mean is by generalized least squares. An L2 factor would absorb an error in it rather
+    # than correct it, but there the plain mean is the same at the optimum.
+    ones = np.ones(len(patch), np.float32)
+    weights = ones if settings.structures[0] == "l2" else factor.solve(ones)
     others = tuple(other for other in range(len(shape)) if other != axis)
     return Sums(
         [Local(factor, row_means)],
         _squares(white.reshape(shape), shared, axis, settings.structures[axis] in INDEPENDENT),
         missing.reshape(shape).sum(axis=others),
-        (ones @ white).astype(float),
-        float(ones @ ones),
+        (weights @ residuals).astype(float),
+        float(weights.sum()),
     )
 
 

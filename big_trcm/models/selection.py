@@ -15,9 +15,10 @@ from big_trcm.covariance.positions import adjacent_correlation
 from big_trcm.engine.passes import Engine
 from big_trcm.models import flipflop
 from big_trcm.models.factors import INDEPENDENT, Settings
-from big_trcm.models.flipflop import Patches, State
+from big_trcm.models.flipflop import State
 from big_trcm.models.patch_steps import anomalies
 from big_trcm.models.request import Request
+from big_trcm.models.validation import Validation
 
 #: The solver's tolerance in every round but the last, as the next round moves the fill anyway.
 ROUND_RTOL = 0.05
@@ -35,25 +36,6 @@ _LEAST_ROUND_GAIN = 3e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    """One patch with some observed cells hidden: ``truth``, at ``held`` among its gaps."""
-
-    patches: Patches
-    held: np.ndarray
-    truth: np.ndarray
-    scales: np.ndarray
-
-    def misses(self, state: State) -> np.ndarray:
-        values = state.patches[0].values
-        return np.asarray(values)[self.held] - self.truth if len(self.held) else self.truth
-
-    def rmse(self, state: State) -> float:
-        """The held-out error in the data's units."""
-        unit = self.scales.max(initial=0)
-        return unit * _root_mean_square(self.misses(state) * (self.scales / unit))
-
-
-@dataclass(frozen=True, eq=False)
 class Trial:
     """A state, its standardized held-out error, and the rounds since the marginal fill."""
 
@@ -61,6 +43,7 @@ class Trial:
     state: State
     error: float
     rounds: tuple[Settings, ...] = ()
+    n_iter: int = 0
 
     def beats(self, other: "Trial", gain: float) -> bool:
         return self.error < (1 - gain) * other.error - 1e-6
@@ -69,7 +52,7 @@ class Trial:
 class Search:
     """Tries settings on one sample, two at a time."""
 
-    def __init__(self, engine: Engine, sample: Sample, request: Request) -> None:
+    def __init__(self, engine: Engine, sample: Validation, request: Request) -> None:
         self.engine, self.sample, self.request = engine, sample, request
         self.patches = sample.patches
 
@@ -148,7 +131,7 @@ class Search:
             push = flipflop.momentum(turn, share_missing)
             state = flipflop.estimate(self.engine, self.patches, state, settings, push)
             state = self._fill(state, settings)
-            trial = self._trial(settings, state)
+            trial = replace(self._trial(settings, state), n_iter=start.n_iter + turn + 1)
             idle = 0 if best is None or trial.beats(best, _LEAST_GAIN) else idle + 1
             best = trial if best is None or trial.error < best.error else best
             if idle >= patience:
@@ -164,7 +147,7 @@ class Search:
         return flipflop.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
 
     def _trial(self, settings: Settings, state: State, rounds: tuple[Settings, ...] = ()) -> Trial:
-        return Trial(settings, state, _root_mean_square(self.sample.misses(state)), rounds)
+        return Trial(settings, state, self.sample.error(state), rounds)
 
     def _line_search(
         self, run: Callable[[Trial, Settings], Trial], best: Trial, name: str
@@ -201,7 +184,3 @@ def _in_turn(names: list[str], turn: int) -> list[str]:
     if turn % 2 == 0 or len(names) < 2:
         return names[:1]
     return [names[::-1][turn // 2 % (len(names) - 1)]]
-
-
-def _root_mean_square(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=float)))) if len(values) else math.nan

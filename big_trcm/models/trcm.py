@@ -169,10 +169,10 @@ def fit_trcm(
 
 def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: float) -> TRCM:
     """The public form of a fit. Warns the caller's caller if that stopped short."""
-    rows, columns = assemble(engine, fitted)
-    settings, converged = fitted.settings, fitted.reached <= rtol
-    if not converged:
-        warn_unconverged("The fit", fitted.n_iter, fitted.reached, rtol, 3)
+    rows, columns = assemble(engine, fitted, layout)
+    settings = fitted.settings
+    if fitted.shortfall is not None:
+        warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
     has_neighbors = "neighbors" in settings.structures
     return TRCM(
         rows=rows.structure,
@@ -188,9 +188,9 @@ def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: flo
         penalty=settings.penalty if "l2" in settings.structures else None,
         ridge=settings.ridge if has_neighbors else None,
         n_neighbors=settings.n_neighbors if has_neighbors else None,
-        seed=fitted.choice.request.seed,
-        validation_rmse=fitted.choice.validation_rmse,
-        converged=converged,
+        seed=fitted.seed,
+        validation_rmse=fitted.validation_rmse,
+        converged=fitted.shortfall is None,
         n_iter=fitted.n_iter,
         n_passes=engine.n_passes,
     )

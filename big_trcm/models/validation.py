@@ -1,0 +1,63 @@
+"""A sample of rows with some observed cells hidden, and the error on those cells."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from big_trcm.data.holdout import hold_out
+from big_trcm.models.flipflop import Patches, State
+from big_trcm.models.prepared import Prepared
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """One standardized patch. The cells ``held`` are among its gaps, with the values ``truth``."""
+
+    patches: Patches
+    held: np.ndarray
+    among_gaps: np.ndarray
+    truth: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        data: Prepared,
+        rows: np.ndarray,
+        raw: np.ndarray,
+        seed: int,
+        held: np.ndarray | None = None,
+    ) -> "Validation":
+        """From the ``raw`` values of these rows. Cells to hold out are chosen unless given."""
+        scaling = data.scaling
+        if held is None:
+            held = hold_out(np.isnan(raw[:, scaling.columns]), seed)
+        lines, columns = np.nonzero(held)
+        cells = lines, scaling.columns[columns]
+        hidden = raw.copy()
+        hidden[cells] = np.nan
+        patch = scaling.standardize(hidden)
+        truth = raw[cells] - scaling.center[columns] - scaling.row_offsets(hidden)[lines]
+
+        missing, scales = np.isnan(patch), scaling.scale[columns]
+        shape = [len(patch)], patch.shape[1:]
+        patches = Patches(
+            [patch], [data.positions[rows]], *shape, missing.sum(), scaling.level, seed
+        )
+        return cls(patches, held, np.flatnonzero(held[missing]), truth / scales, scales)
+
+    def error(self, state: State) -> float:
+        """The standardized error, in which columns in different units count alike."""
+        return self._weighted_error(state, 1.0)
+
+    def rmse(self, state: State) -> float:
+        """The error in the data's units. NaN if there was too little data to hold any out."""
+        unit = float(self.scales.max(initial=0))
+        return unit * self._weighted_error(state, self.scales / unit)
+
+    def _weighted_error(self, state: State, weights: np.ndarray | float) -> float:
+        if not len(self.truth):
+            return math.nan
+        misses = np.asarray(state.patches[0].values)[self.among_gaps] - self.truth
+        return float(np.sqrt(np.mean(np.square(weights * misses))))
