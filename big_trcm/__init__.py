@@ -6,6 +6,10 @@ from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.covariance.sparse import SparseCovariance, sparse_covariance
 from big_trcm.data.opening import open_array
 from big_trcm.data.results import load_result
+from big_trcm.decomposition.fraa import Completion, fraa, ifraa
+from big_trcm.decomposition.svd import svd
+from big_trcm.decomposition.svd_result import SVD
+from big_trcm.decomposition.svd_standardizing import Lines
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.imputation.impute import Imputation, impute
 from big_trcm.linalg.block_diagonal import BlockDiagonal
@@ -17,8 +21,10 @@ from big_trcm.storage.locations import Location, StorageOptions
 from big_trcm.storage.record import DamagedStoreError
 
 __all__ = [
+    "SVD",
     "TRCM",
     "BlockDiagonal",
+    "Completion",
     "ConditionalMean",
     "ConvergenceWarning",
     "Covariance",
@@ -34,15 +40,19 @@ __all__ = [
     "SparsePrecision",
     "conditional_mean",
     "fit_trcm",
+    "fraa",
+    "ifraa",
     "impute",
     "load",
     "open_array",
     "sparse_covariance",
+    "svd",
 ]
 
 # The only classes that a saved result can ask for.
 _SAVED_TYPES = (
     BlockDiagonal,
+    Completion,
     ConditionalMean,
     Dense,
     Diagonal,
@@ -50,9 +60,11 @@ _SAVED_TYPES = (
     Imputation,
     TRCM,
     InverseCholesky,
+    Lines,
     LowRankPlusDiagonal,
     SparseCovariance,
     SparsePrecision,
+    SVD,
 )
 
 

@@ -13,6 +13,7 @@ import zarr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from big_trcm.engine.reading import read_box
 from big_trcm.storage.record import read_verified
 
 
@@ -58,4 +59,4 @@ class _Reader(BackendArray):
     def _read(self, key: tuple) -> np.ndarray:
         if self._verify:
             return read_verified(self._array, key)
-        return np.asarray(self._array[key], self.dtype)
+        return np.asarray(read_box(self._array, key), self.dtype)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,11 @@ from big_trcm.engine.blocks import RowBlocks, Tiles, index_dtype, regroup, split
 from big_trcm.engine.handles import Deferred, Handle, Shelf, defer, load
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.reading import read_box, stored_source
 
 Edges = list[np.ndarray]
 Cut = tuple[slice, ...]
+Fold = Callable[[np.ndarray, np.dtype], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,14 @@ class Layout:
 
     def fold(self, piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """A rectangular piece of the array as a C-ordered matrix."""
+        return np.ascontiguousarray(self.view(piece, dtype))
+
+    def view(self, piece: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """The same in whichever order saves a copy, for kernels that only multiply."""
         n_rows = math.prod(piece.shape[axis] for axis in self.row_axes)
         moved = piece.transpose(self.row_axes + self.column_axes)
         with np.errstate(invalid="ignore"):  # Casting a signalling NaN is harmless.
-            return np.ascontiguousarray(moved, dtype).reshape(n_rows, -1)
+            return np.asarray(moved, dtype).reshape(n_rows, -1)
 
     def unfold(self, block: np.ndarray, row_shape: tuple[int, ...]) -> np.ndarray:
         """Whole rows that form a box of ``row_shape``, as a piece of the array."""
@@ -65,24 +72,39 @@ def row_blocks(
     Nothing is read if its chunks already allow that. Otherwise it is regrouped, in one read.
     """
     if isinstance(values, np.ndarray):
-        return _blocks_of_numpy(engine, values, layout, dtype)
+        return blocks_of_numpy(engine, values, layout, dtype, layout.fold)
+    return blocks_of_tiles(engine, tiles_of_lazy(engine, values, layout, dtype, layout.fold))
+
+
+def blocks_of_tiles(engine: Engine, tiles: Tiles, shelves: tuple[Shelf, ...] = ()) -> RowBlocks:
+    """The tiles themselves if they are small blocks of whole rows, and else a regrouped copy."""
+    height = engine.plan.block_bytes / tiles.dtype.itemsize / tiles.shape[1]
+    if len(tiles.columns) == 1 and max(map(len, tiles.rows)) <= max(1, 2 * height):
+        return RowBlocks(
+            tiles.shape, tiles.dtype, tiles.rows, [band[0] for band in tiles.handles], shelves
+        )
+    return regroup(engine, tiles, split_rows(np.concatenate(tiles.rows), int(height)))
+
+
+def tiles_of_lazy(
+    engine: Engine, values: da.Array, layout: Layout, dtype: np.dtype, fold: Fold
+) -> Tiles:
+    """The array's chunks as tiles, small ones joined. ``fold`` is the layout's fold or view."""
     _check_chunks(engine, values, dtype)
     cells = engine.plan.block_bytes // dtype.itemsize
-    edges = [np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks]
-    edges = _merge(edges, layout.row_axes + layout.column_axes, cells)
-    merged = values.rechunk(tuple(tuple(np.diff(cuts).tolist()) for cuts in edges), method="tasks")
+    axes = layout.row_axes + layout.column_axes
+    edges = _merge([np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks], axes, cells)
     rows = [_numbers(cut, layout.row_shape) for cut in _cuts(edges, layout.row_axes)]
     columns = [_numbers(cut, layout.column_shape) for cut in _cuts(edges, layout.column_axes)]
-    chunks = merged.to_delayed().transpose(layout.row_axes + layout.column_axes)
-    handles = [
-        [defer(layout.fold, chunk, dtype) for chunk in band]
-        for band in chunks.reshape(len(rows), -1)
-    ]
-    shape = layout.matrix_shape
-    if len(columns) == 1 and max(map(len, rows)) <= max(1, 2 * cells // shape[1]):
-        return RowBlocks(shape, dtype, rows, [band[0] for band in handles])
-    groups = split_rows(np.concatenate(rows), cells // shape[1])
-    return regroup(engine, Tiles(shape, dtype, rows, columns, handles), groups)
+    if (source := stored_source(values)) is not None:
+        boxes = (tuple(cut[at] for at in np.argsort(axes)) for cut in _cuts(edges, axes))
+        chunks = [Deferred(read_box, (source, box)) for box in boxes]
+    else:
+        sizes = tuple(tuple(np.diff(cuts).tolist()) for cuts in edges)
+        chunks = list(values.rechunk(sizes, method="tasks").to_delayed().transpose(axes).flat)
+    handles = [defer(fold, chunk, dtype) for chunk in chunks]
+    bands = [handles[at : at + len(columns)] for at in range(0, len(handles), len(columns))]
+    return Tiles(layout.matrix_shape, dtype, rows, columns, bands)
 
 
 def to_numpy(engine: Engine, blocks: RowBlocks, layout: Layout) -> np.ndarray:
@@ -115,9 +137,10 @@ def _read_piece(piece: Handle, _keep_alive: tuple[Shelf, ...]) -> np.ndarray:
     return load(piece)
 
 
-def _blocks_of_numpy(
-    engine: Engine, values: np.ndarray, layout: Layout, dtype: np.dtype
+def blocks_of_numpy(
+    engine: Engine, values: np.ndarray, layout: Layout, dtype: np.dtype, fold: Fold
 ) -> RowBlocks:
+    """Slices of an array in memory. ``fold`` is the layout's fold or view."""
     edges = _whole_row_edges(layout, engine.plan.block_bytes // dtype.itemsize)
     # Workers read a large array from scratch, so that it stays out of the scheduler.
     shelf = engine.shelf(values.nbytes) if engine.client else Shelf()
@@ -126,12 +149,12 @@ def _blocks_of_numpy(
         index = dict(zip(layout.row_axes, cut, strict=True))
         piece = values[tuple(index.get(axis, slice(None)) for axis in range(values.ndim))]
         rows.append(_numbers(cut, layout.row_shape))
-        handles.append(defer(layout.fold, shelf.put(piece), dtype))
+        handles.append(defer(fold, shelf.put(piece), dtype))
     return RowBlocks(layout.matrix_shape, dtype, rows, handles, (shelf,))
 
 
 def _check_chunks(engine: Engine, values: da.Array, dtype: np.dtype) -> None:
-    needed = 3 * math.prod(values.chunksize) * dtype.itemsize
+    needed = 3 * int(math.prod(values.chunksize)) * dtype.itemsize
     if needed > engine.plan.budget:
         raise MemoryBudgetError(
             f"Reading one chunk of shape {values.chunksize} needs about {format_bytes(needed)}, "

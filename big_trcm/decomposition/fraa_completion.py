@@ -1,0 +1,150 @@
+"""The FRAA iteration: fill each row by regression on a subspace, and update the subspace."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from big_trcm.data.survey import Survey
+from big_trcm.decomposition.fraa_regression import regress, solve_rows
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
+from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
+
+RTOL = 1e-5
+_SPARE_VECTORS = 5
+_START_PASSES = 3
+_PANEL_CELLS = 2**17
+# Data of exactly this rank is fitted until the residual is this share of its sum of squares.
+_EXACT = 1e-18
+# A component with less than this share of the energy is rounding error, and must fill nothing.
+_ROUNDING = 1e-14
+
+
+@dataclass(frozen=True)
+class Settings:
+    ridge: float
+    rtol: float
+    max_iter: int
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """An orthonormal ``basis`` (columns, rank) for the rows, divided by ``unit``."""
+
+    basis: np.ndarray
+    ridge: np.ndarray
+    unit: float
+    live_columns: np.ndarray
+    converged: bool = False
+    n_iter: int = 0
+    change: float = 1.0
+
+    def scores(self, block: np.ndarray) -> np.ndarray:
+        return regress(np.divide(block, self.unit, dtype=float), self.basis, self.ridge)
+
+    def fill(self, block: np.ndarray) -> np.ndarray:
+        """Wholly missing rows and columns stay NaN."""
+        fitted = self.scores(block) @ (self.unit * self.basis.T)
+        return np.where(np.isnan(block) & self.live_columns, fitted.astype(block.dtype), block)
+
+    def filled(self, blocks: RowBlocks) -> RowBlocks:
+        return blocks.deferred(_fill, [self] * len(blocks.rows))
+
+
+def check_seed(seed: Any) -> None:
+    if not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise ValueError(f"seed={seed!r} must be a whole number, 0 or more.")
+
+
+def complete(
+    engine: Engine, blocks: RowBlocks, found: Survey, rank: int, settings: Settings
+) -> Fit:
+    """One pass an iteration, until a step gains less than ``rtol`` of the squared residual.
+
+    The rank is capped one short of the shorter side, as a full rank says nothing about gaps.
+    """
+    live = found.column_counts > 0
+    n_rows, n_columns = int(np.count_nonzero(found.row_counts)), int(live.sum())
+    rank = max(1, min(rank, n_rows - 1, n_columns - 1))
+    n_observed = int(found.column_counts.sum())
+    freedom = max(n_observed - rank * (n_rows + n_columns - rank), n_observed / 10)
+    unit = float(np.maximum(-found.lowest, found.highest)[live].max()) or 1.0
+
+    # Start from the leading vectors of the data with the column means in its gaps.
+    sums = _sum(engine, blocks, _column_sums, unit)[0]
+    means = sums / np.maximum(found.column_counts, 1)
+    rng = np.random.default_rng(settings.seed)
+    vectors = np.zeros((len(live), min(rank + _SPARE_VECTORS, n_columns)))
+    vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
+    fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live)
+    for n_iter in range(1 - _START_PASSES, settings.max_iter + 1):
+        start = means if n_iter < 1 else None
+        image, residual = _sum(engine, blocks, _step, fit, vectors, start)
+        projected = vectors.T @ image
+        squares, mix = leading_eigenpairs(projected, len(projected))
+        floor = _EXACT * squares[0] + 1e-300
+        gradient = image[:, :rank] - fit.basis @ projected[:rank, :rank]
+        gain = np.sum(gradient**2 / (np.abs(np.diag(projected)[:rank]) + 1e4 * floor))
+        change = 0.0 if residual <= floor else float(gain / residual)
+
+        vectors = np.zeros_like(vectors)
+        vectors[live] = orthonormalize(image[live] @ mix)
+        # The noise variance over each coefficient's variance: it vanishes as the fit becomes exact.
+        noise = settings.ridge * residual / freedom * n_rows + _ROUNDING * squares[0]
+        ridge = noise / (squares[:rank] + floor)
+        fit = replace(
+            fit, basis=vectors[:, :rank].copy(), ridge=ridge, n_iter=n_iter, change=change
+        )
+        if n_iter > 0 and change <= settings.rtol:
+            return replace(fit, converged=True)
+    return fit
+
+
+def _sum(engine: Engine, blocks: RowBlocks, kernel: Any, *shared: Any) -> tuple[Any, ...]:
+    tasks = [(handle, *shared) for handle in blocks.handles]
+    peak_bytes = 6 * blocks.block_cells * blocks.dtype.itemsize
+    return engine.reduce(kernel, tasks, _add, label="completing", peak_bytes=peak_bytes)
+
+
+def _add(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(a + b for a, b in zip(left, right, strict=True))
+
+
+def _fill(block: np.ndarray, fit: Fit) -> np.ndarray:
+    return np.vstack([fit.fill(panel) for panel in _panels(block)])
+
+
+def _panels(block: np.ndarray) -> list[np.ndarray]:
+    height = max(_PANEL_CELLS // block.shape[1], 32)
+    return [block[start : start + height] for start in range(0, len(block), height)]
+
+
+def _column_sums(block: np.ndarray, unit: float) -> tuple[np.ndarray]:
+    return (np.nansum(block / unit, axis=0, dtype=float),)
+
+
+def _step(
+    block: np.ndarray, fit: Fit, vectors: np.ndarray, start: np.ndarray | None
+) -> tuple[np.ndarray, float]:
+    """``filled.T @ filled @ vectors``, and the squared residual of the observed cells."""
+    image, residual = np.zeros(vectors.shape), 0.0
+    basis = np.ascontiguousarray(fit.basis)
+    for panel in _panels(block):
+        rows = np.divide(panel, fit.unit, dtype=float, order="C")
+        gaps = np.isnan(rows)
+        rows = np.where(gaps, 0, rows)
+        if start is None:
+            scores = rows @ basis
+            solve_rows(gaps, basis, fit.ridge, scores)
+            fitted = scores @ basis.T
+            rows += fitted * gaps
+        else:
+            rows += np.outer(~gaps.all(axis=1), start) * gaps
+            fitted = rows @ basis @ basis.T
+        fitted -= rows
+        residual += float(np.vdot(fitted, fitted))
+        image += rows.T @ (rows @ vectors)
+    return image, residual

@@ -1,0 +1,67 @@
+"""Regressing each row on a few vectors, over the cells that it has."""
+
+import numpy as np
+
+from big_trcm.linalg.compiled import compiled
+
+# Gives a row with too few cells its shortest solution, and is too small to bias any other.
+_LEAST_RIDGE = 1e-10
+
+
+def regress(rows: np.ndarray, basis: np.ndarray, ridge: np.ndarray | float = 0.0) -> np.ndarray:
+    """The coefficients, (rows, rank), with a ``ridge`` on each. An empty row gets NaN."""
+    basis = np.require(basis, float, ["C", "W"])
+    gaps = np.isnan(rows, order="C")
+    scores = np.where(gaps, 0, rows) @ basis
+    solve_rows(gaps, basis, ridge, scores)
+    scores[gaps.all(axis=1)] = np.nan
+    return scores
+
+
+def solve_rows(
+    gaps: np.ndarray, basis: np.ndarray, ridge: np.ndarray | float, products: np.ndarray
+) -> None:
+    """Turn the products of zero-filled rows with the basis into coefficients, in place."""
+    penalty = np.diag(np.zeros(basis.shape[1]) + ridge + _LEAST_RIDGE)
+    _solve_rows(gaps, basis, basis.T @ basis + penalty, penalty, products)
+
+
+@compiled
+def _solve_rows(
+    gaps: np.ndarray, basis: np.ndarray, full: np.ndarray, empty: np.ndarray, scores: np.ndarray
+) -> None:
+    width, rank = basis.shape
+    chosen, factor = np.empty((width + 1, rank)), np.empty((rank, rank))
+    factorized_full = False
+    for row in range(len(gaps)):
+        n_gaps = gaps[row].sum()
+        if n_gaps or not factorized_full:
+            # Take the gaps from the whole Gram matrix or add up the rest, whichever are fewer.
+            subtract, count = 2 * n_gaps < width, 0
+            for column in range(width):
+                if gaps[row, column] == subtract:
+                    for a in range(rank):
+                        chosen[count, a] = basis[column, a]
+                    count += 1
+            np.dot(chosen[:count].T, chosen[:count], factor)
+            start, sign = (full, -1.0) if subtract else (empty, 1.0)
+            for a in range(rank):
+                for b in range(a + 1):
+                    value = start[a, b] + sign * factor[a, b]
+                    for c in range(b):
+                        value -= factor[a, c] * factor[b, c]
+                    # The diagonal holds reciprocals.
+                    factor[a, b] = (
+                        value * factor[b, b] if b < a else max(value, empty[a, a]) ** -0.5
+                    )
+            factorized_full = n_gaps == 0
+        score = scores[row]
+        for a in range(rank):
+            value = score[a]
+            for c in range(a):
+                value -= factor[a, c] * score[c]
+            score[a] = value * factor[a, a]
+        for a in range(rank - 1, -1, -1):
+            score[a] *= factor[a, a]
+            for c in range(a):
+                score[c] -= factor[a, c] * score[a]

@@ -1,0 +1,161 @@
+"""The leading singular triplets of a tall matrix: choosing a route, and forming ``u``."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from big_trcm.decomposition.svd_krylov import Subspace, block_width, lanczos, relative_error
+from big_trcm.decomposition.svd_matrix import Band, times
+from big_trcm.decomposition.svd_standardizing import Standardized
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.handles import Deferred, Shelf
+from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize, stable_signs
+
+_FIRST_RANK = 12
+_USUAL_PASSES = 6
+
+
+@dataclass(eq=False)
+class Solver:
+    """Finds the right singular vectors. ``wanted`` is a rank, or a share of the energy.
+
+    Making one takes the first pass, which gives ``energy``, the sum of squares.
+    """
+
+    data: Standardized
+    wanted: int | float
+    rtol: float
+    max_iter: int
+    seed: int
+    energy: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._rng = np.random.default_rng(self.seed)
+        self._size = int(self.data.live_columns.sum())
+        self._limit = min(self._size, int(self.data.live_rows.sum()))
+        self._eps = float(np.finfo(self.data.matrix.dtype).eps)
+        self._rank = min(_FIRST_RANK, self._limit) if self.wanted < 1 else int(self.wanted)
+        self._gram: np.ndarray | None = None
+        self._image: np.ndarray | None = None
+        if self._gram_cost() <= _USUAL_PASSES:
+            self._gram = self._form_gram()
+            self.energy = float(np.trace(self._gram))
+        else:
+            self._block = self._widen(np.empty((self._size, 0)))
+            image, self.energy = self.data.matrix.gram_times(self.embed(self._block), measure=True)
+            self._image = image[self.data.live_columns]
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the first pass met no gaps, and nothing near overflow or underflow."""
+        return 1e-12 < self.energy < 1e30
+
+    def solve(self) -> Subspace:
+        """Exactly the wanted vectors. For a share, the rank doubles until it is reached."""
+        found = self._converge(0)
+        while self.wanted < 1:
+            reached = np.cumsum(found.squares[: self._rank]) >= self.wanted * self.energy
+            if reached.any() or self._rank == self._limit or found.n_iter >= self.max_iter:
+                self._rank = int(reached.argmax()) + 1 if reached.any() else self._rank
+                break
+            self._rank = min(2 * self._rank, self._limit)
+            self._block = self._widen(found.vectors)
+            found = self._converge(found.n_iter)
+        return replace(found, vectors=found.vectors[:, : self._rank])
+
+    def embed(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors over the live columns, with zeros for the masked ones."""
+        if self._size == len(self.data.live_columns):
+            return vectors
+        whole = np.zeros((len(self.data.live_columns), vectors.shape[1]))
+        whole[self.data.live_columns] = vectors
+        return whole
+
+    def _converge(self, n_iter: int) -> Subspace:
+        if self._gram is None:
+            # On a flat spectrum, turn to the Gram matrix once as much has been spent without it.
+            found = self._iterate(n_iter, self._gram_cost())
+            if found.error <= self.rtol or found.n_iter >= self.max_iter:
+                return found
+            self._gram, n_iter = self._form_gram(), found.n_iter + 1
+        squares, vectors = leading_eigenpairs(self._gram, self._rank)
+        error = relative_error(squares, 4 * self._eps * squares[0], self._eps, self.rtol)
+        n_iter = max(n_iter, 1)
+        if error <= self.rtol or n_iter >= self.max_iter:
+            return Subspace(vectors, squares, error, n_iter)
+        self._block = self._widen(vectors)
+        return self._iterate(n_iter, math.inf)
+
+    def _iterate(self, n_iter: int, most: float) -> Subspace:
+        image, self._image = self._image, None
+        found = lanczos(
+            lambda block: self.data.matrix.gram_times(self.embed(block))[0][self.data.live_columns],
+            self._block,
+            image,
+            self._rank,
+            eps=self._eps,
+            rtol=self.rtol,
+            max_iter=math.ceil(min(most, self.max_iter - n_iter)),
+            rng=self._rng,
+        )
+        return replace(found, n_iter=n_iter + found.n_iter)
+
+    def _gram_cost(self) -> float:
+        """The Gram matrix and its eigenvectors, in Lanczos passes."""
+        matrix = self.data.matrix
+        source, (n_rows, n_columns) = matrix.source, matrix.shape
+        if source.sparse or source.band_bytes + 2 * matrix.gram_bytes > source.engine.plan.budget:
+            return math.inf
+        width = block_width(self._rank, self._size)
+        return n_columns * (1 + 4 * n_columns / n_rows) / (5 * width)
+
+    def _form_gram(self) -> np.ndarray:
+        gram, live = self.data.matrix.gram(), self.data.live_columns
+        return gram if live.all() else gram[np.ix_(live, live)]
+
+    def _widen(self, vectors: np.ndarray) -> np.ndarray:
+        n_more = block_width(self._rank, self._size) - vectors.shape[1]
+        return orthonormalize(np.hstack([vectors, self._rng.standard_normal((self._size, n_more))]))
+
+
+def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarray, np.ndarray]:
+    """``u``, ``s`` and ``v`` within a basis, from a blockwise QR factorization of ``A @ basis``.
+
+    So ``u`` is orthonormal whatever the rank of ``A``, and ``A @ v`` is ``u * s``.
+    """
+    matrix, rank = data.matrix, basis.shape[1]
+    rows = matrix.source.tiles.rows
+    shelf = matrix.source.engine.shelf(matrix.shape[0] * rank * matrix.dtype.itemsize)
+    _, notes = matrix.sweep(
+        _factorize,
+        basis.astype(matrix.dtype),
+        shelf,
+        by_row=[data.live_rows],
+        label="projecting",
+        extra_bytes=24 * rank * max(map(len, rows)),
+    )
+    kept, triangles = zip(*notes, strict=True)
+    left, values, right = np.linalg.svd(np.vstack(triangles), full_matrices=False)
+    v = basis @ right.T
+    signs = stable_signs(v)
+    turns = np.split(left * signs, np.cumsum([len(triangle) for triangle in triangles])[:-1])
+    handles = [
+        Deferred(_turn, (part, turn, data.live_rows[at]))
+        for part, turn, at in zip(kept, turns, rows, strict=True)
+    ]
+    u = RowBlocks((matrix.shape[0], rank), matrix.dtype, rows, handles, (shelf,))
+    return u, values, np.where(data.live_columns[:, None], v * signs, np.nan)
+
+
+def _factorize(band: Band, live: np.ndarray, basis: np.ndarray, shelf: Shelf) -> tuple[int, Any]:
+    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in band.panels()])
+    orthonormal, triangle = np.linalg.qr(product[live].astype(float, copy=False))
+    return 0, (shelf.put(orthonormal.astype(basis.dtype, copy=False)), triangle)
+
+
+def _turn(orthonormal: np.ndarray, turn: np.ndarray, live: np.ndarray) -> np.ndarray:
+    block = np.full((len(live), turn.shape[1]), np.nan, orthonormal.dtype)
+    block[live] = orthonormal @ turn.astype(orthonormal.dtype)
+    return block
