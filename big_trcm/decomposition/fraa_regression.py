@@ -3,9 +3,11 @@
 import numpy as np
 
 from big_trcm.linalg.compiled import compiled
+from big_trcm.linalg.submatrices import solve_submatrices
 
 # Gives a row with too few cells its shortest solution, and is too small to bias any other.
 _LEAST_RIDGE = 1e-10
+_WIDEST_PROJECTOR = 400
 
 
 def regress(rows: np.ndarray, basis: np.ndarray, ridge: np.ndarray | float = 0.0) -> np.ndarray:
@@ -23,7 +25,16 @@ def solve_rows(
 ) -> None:
     """Turn the products of zero-filled rows with the basis into coefficients, in place."""
     penalty = np.diag(np.zeros(basis.shape[1]) + ridge + _LEAST_RIDGE)
-    _solve_rows(gaps, basis, basis.T @ basis + penalty, penalty, products)
+    full = basis.T @ basis + penalty
+    width, rank = basis.shape
+    if width > _WIDEST_PROJECTOR or gaps.mean() * width > 1.5 * rank:
+        _solve_rows(gaps, basis, full, penalty, products)
+        return
+    # With few gaps to a row, it is cheaper to solve for the gaps than for the coefficients.
+    inverse = np.linalg.inv(full)
+    fills = products @ (inverse @ basis.T)
+    solve_submatrices(np.eye(width) - basis @ inverse @ basis.T, gaps, fills)
+    products[:] = (products + (fills * gaps) @ basis) @ inverse
 
 
 @compiled

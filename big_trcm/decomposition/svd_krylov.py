@@ -12,7 +12,8 @@ import numpy as np
 
 from big_trcm.linalg.subspaces import orthonormalize
 
-_MOST_BLOCKS = 10
+_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
+_ALWAYS_AVAILABLE = 2**27
 _SAFETY = 2
 
 
@@ -50,11 +51,13 @@ def lanczos(
     eps: float,
     rtol: float,
     max_iter: int,
+    memory: int,
     rng: np.random.Generator,
 ) -> Subspace:
     """Iterate from an orthonormal ``block``, whose ``image`` under `multiply` may be known."""
     size, width = block.shape
-    room = min(size, _MOST_BLOCKS * width)
+    n_blocks = max(memory, _ALWAYS_AVAILABLE) // (2 * block.nbytes)
+    room = min(size, width * min(max(n_blocks, _FEWEST_BLOCKS), _MOST_BLOCKS))
     basis, images = np.empty((room, size)).T, np.empty((room, size)).T
     projected, end = np.empty((room, room)), 0
     for n_iter in range(1, max_iter + 1):

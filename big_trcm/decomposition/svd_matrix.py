@@ -92,15 +92,9 @@ class Matrix:
     ) -> tuple[Any, list[Any]]:
         """Sum and list what ``kernel(band, *its part of by_row, *shared)`` returns."""
         tiles, height = self.source.tiles, self.source.piece_height
-        extras = [
-            (
-                kernel,
-                (tiles.columns, height, self.rows[rows], self.columns, self.masked),
-                (*(values[rows] for values in by_row), *shared),
-            )
-            for rows in tiles.rows
-        ]
-        return self.source.sweep(_on_band, extras, label=label, extra_bytes=extra_bytes)
+        extras = [(self.rows[at], [values[at] for values in by_row]) for at in tiles.rows]
+        common = kernel, tiles.columns, height, self.columns, self.masked, shared
+        return self.source.sweep(_on_band, extras, common, label=label, extra_bytes=extra_bytes)
 
     def in_row_order(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """Join one array from each band along the last axis."""
@@ -181,11 +175,13 @@ def times(pieces: Sequence[tuple[np.ndarray, Any]], basis: np.ndarray) -> np.nda
     return product
 
 
-def _on_band(tiles: Sequence[Any], extra: tuple[Any, ...]) -> tuple[Any, Any]:
-    kernel, description, arguments = extra
+def _on_band(
+    tiles: Sequence[Any], own: tuple[Any, ...], common: tuple[Any, ...]
+) -> tuple[Any, Any]:
+    (rows, by_row), (kernel, places, height, columns, masked, shared) = own, common
     # The first sweep may meet infinities or overflow, and its caller looks for them.
     with np.errstate(all="ignore"):
-        return kernel(Band(tiles, *description), *arguments)
+        return kernel(Band(tiles, places, height, rows, columns, masked), *by_row, *shared)
 
 
 def _scaled(entries: scipy.sparse.csr_array, factors: np.ndarray) -> scipy.sparse.csr_array:

@@ -98,6 +98,7 @@ class Solver:
             eps=self._eps,
             rtol=self.rtol,
             max_iter=math.ceil(min(most, self.max_iter - n_iter)),
+            memory=self.data.matrix.source.engine.plan.budget // 2,
             rng=self._rng,
         )
         return replace(found, n_iter=n_iter + found.n_iter)

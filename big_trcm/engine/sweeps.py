@@ -87,11 +87,12 @@ class Sweeper:
         self,
         kernel: Callable[..., tuple[Any, Any]],
         extras: Sequence[Any],
+        shared: Any,
         *,
         label: str,
         extra_bytes: int,
     ) -> tuple[Any, list[Any]]:
-        """Run ``kernel(a band's tiles, its extra)``, which returns a summand and a note.
+        """Run ``kernel(a band's tiles, its extra, shared)``, which returns a summand and a note.
 
         Returns the sum over the bands, and the list of their notes.
         """
@@ -100,7 +101,8 @@ class Sweeper:
             with suppress(OSError):
                 shelf = self.engine.shelf(tiles.shape[0] * tiles.shape[1] * tiles.dtype.itemsize)
         tasks = [
-            (kernel, extra, shelf, *band) for extra, band in zip(extras, tiles.handles, strict=True)
+            (kernel, extra, shared, shelf, *band)
+            for extra, band in zip(extras, tiles.handles, strict=True)
         ]
         piece_bytes = min(_PIECE_BYTES_PER_CELL * _PIECE_CELLS, 3 * self.engine.plan.block_bytes)
         peak_bytes = self.band_bytes + piece_bytes + extra_bytes
@@ -115,9 +117,13 @@ class Sweeper:
 
 
 def _visit(
-    kernel: Callable[..., tuple[Any, Any]], extra: Any, shelf: Shelf | None, *tiles: np.ndarray
+    kernel: Callable[..., tuple[Any, Any]],
+    extra: Any,
+    shared: Any,
+    shelf: Shelf | None,
+    *tiles: np.ndarray,
 ) -> tuple[Any, list[Any], list[list[Handle]]]:
-    summand, note = kernel(tiles, extra)
+    summand, note = kernel(tiles, extra, shared)
     return summand, [note], [[_shelve(tile, shelf) for tile in tiles]] if shelf else []
 
 
