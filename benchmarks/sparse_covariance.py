@@ -6,7 +6,6 @@ returns them as a symmetric CSR array. The edges of each are checked against flo
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,9 +15,9 @@ import numpy as np
 import scipy.sparse
 import xarray as xr
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster
+from harness import cluster, row, table, timed
 
-from big_trcm.covariance.sparse import sparse_covariance
+from big_trcm import sparse_covariance
 
 Method = Callable[[], scipy.sparse.csr_array]
 
@@ -86,19 +85,10 @@ def ours(x: object, threshold: float) -> scipy.sparse.csr_array:
     return sparse_covariance(x, threshold, correlation=True).matrix
 
 
-def best_time(method: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        method()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def blas_rate(size: int) -> float:
     """Operations a second in a square float32 product on all cores, at best."""
     a, b, out = np.random.default_rng(0).normal(size=(3, size, size)).astype(np.float32)
-    return 2 * size**3 / best_time(partial(np.matmul, a, b, out=out), 5)
+    return 2 * size**3 / timed(partial(np.matmul, a, b, out=out), 5)[0]
 
 
 def methods(x: np.ndarray, threshold: float, store: Path) -> Iterator[tuple[str, Method]]:
@@ -110,11 +100,7 @@ def methods(x: np.ndarray, threshold: float, store: Path) -> Iterator[tuple[str,
     yield "numpy block loop", partial(block_loop, x, threshold)
     yield "numpy tile loop, tuned", partial(tile_loop, x, threshold)
     yield "da.corrcoef", partial(dask_corrcoef, x, threshold)
-    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-    with (
-        LocalCluster(n_workers=CPU_COUNT, threads_per_worker=1, **loopback) as cluster,
-        Client(cluster),
-    ):
+    with cluster(n_workers=CPU_COUNT):
         yield "sparse_covariance, Zarr on a cluster", partial(ours, store, threshold)
 
 
@@ -122,23 +108,18 @@ def report(shape: tuple[int, int], threshold: float, rate: float, repeats: int) 
     x = modules(*shape)
     truth = block_loop(x, threshold, np.float64)
     n_edges = (truth.nnz - len(x)) // 2
-    print(f"\n{shape[0]:,} × {shape[1]:,}: {n_edges:,} correlations above {threshold}\n")
-    print("| method | seconds | relative | of BLAS rate | wrong edges | largest error |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    title = f"{shape[0]:,} × {shape[1]:,}: {n_edges:,} correlations above {threshold}"
+    table(title, "method", "seconds", "relative", "of BLAS rate", "wrong edges", "largest error")
     first = None
     with tempfile.TemporaryDirectory() as directory:
         for name, method in methods(x, threshold, Path(directory) / "x.zarr"):
             matrix = method()  # This also compiles the kernels and warms the caches.
             wrong = (matrix.astype(bool) != truth.astype(bool)).nnz // 2
             error = abs((matrix - truth) * (matrix * truth).astype(bool)).max()
-            seconds = best_time(method, repeats)
+            seconds = timed(method, repeats)[0]
             first = first or seconds
             share = len(x) * x.size / seconds / rate  # The upper triangle is all that is needed.
-            print(
-                f"| {name} | {seconds:.3f} | {seconds / first:.1f}× | {share:.0%} | {wrong} "
-                f"| {error:.0e} |",
-                flush=True,
-            )
+            row(name, seconds, f"{seconds / first:.1f}×", f"{share:.0%}", wrong, f"{error:.0e}")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 
 # Below this, passes over several blocks cost more than the second core gains.
 _LARGEST_SINGLE_TASK = 2**22
+_JOB = "solving for the gaps"
 
 
 def fill_blocks(
@@ -33,50 +34,58 @@ def fill_blocks(
     row_covariance, *others = factors
     n_rows, width = blocks.shape
     rows_per_block = max(1, engine.plan.block_bytes // (8 * width))
-    groups = _independent_groups(row_covariance, rows_per_block)
-    if groups is None and n_rows * width <= min(
+    single_task = n_rows * width <= min(
         _LARGEST_SINGLE_TASK, engine.plan.budget // (2 * CELL_BYTES)
-    ):
-        groups = [(np.arange(n_rows), row_covariance)]
-    coupling = Coupling.of(row_covariance) if groups is None else None
-    members = coupling.groups(rows_per_block) if coupling else [rows for rows, _ in groups or ()]
-    peak_bytes = CELL_BYTES * max(map(len, members)) * width
-    engine.plan.concurrency(peak_bytes, "solving for the gaps")
-
-    blocks = regroup(engine, blocks, members)
-    means = [mean.rows(rows) for rows in members]
-    residuals = replace(blocks.deferred(_subtract, means), dtype=np.dtype(float))
-    solution: Solution
-    if coupling:
-        solution = solve_coupled(
-            engine, residuals, n_gaps, coupling, others, rtol=rtol, max_iter=max_iter
-        )
-        shelf, parts = solution.value.shelf, solution.value.parts
-    else:
-        shelf = engine.shelf(8 * n_gaps)
-        tasks = [
-            (handle, [factor, *others], rtol, max_iter, shelf)
-            for handle, (_, factor) in zip(residuals.handles, groups or (), strict=True)
-        ]
-        solved = list(engine.map(_solve_alone, tasks, label="solving", peak_bytes=peak_bytes))
-        solution = Solution.joined(solved)
-        parts = solution.value
-    filled = replace(blocks.deferred(_insert, means, parts), shelves=(*blocks.shelves, shelf))
-    return replace(solution, value=filled)
-
-
-def _independent_groups(
-    covariance: Covariance, most: int
-) -> list[tuple[np.ndarray, Covariance]] | None:
-    match covariance:
+    )
+    match row_covariance:
         case Identity() | Diagonal():
             # Scaling an independent row does not change its conditional mean.
-            groups, alone = [], np.arange(covariance.size)
+            groups = _independent_rows(np.arange(n_rows), rows_per_block)
         case BlockDiagonal():
-            groups, alone = list(covariance.groups()), covariance.ungrouped()
+            alone = _independent_rows(row_covariance.ungrouped(), rows_per_block)
+            groups = [*row_covariance.groups(), *alone]
+        case _ if single_task:
+            groups = [(np.arange(n_rows), row_covariance)]
         case _:
-            return None
-    return groups + [(rows, Identity(len(rows))) for rows in split_rows(alone, most) if len(rows)]
+            coupling = Coupling.of(row_covariance)
+            blocks = _regrouped(engine, blocks, coupling.groups(rows_per_block))
+            residuals = _residuals(blocks, mean)
+            vector = solve_coupled(
+                engine, residuals, n_gaps, coupling, others, rtol=rtol, max_iter=max_iter
+            )
+            return vector.with_value(_filled(blocks, mean, vector.value.parts, vector.value.shelf))
+
+    blocks = _regrouped(engine, blocks, [rows for rows, _ in groups])
+    shelf = engine.shelf(8 * n_gaps)
+    tasks = [
+        (handle, [factor, *others], rtol, max_iter, shelf)
+        for handle, (_, factor) in zip(_residuals(blocks, mean).handles, groups, strict=True)
+    ]
+    peak_bytes = CELL_BYTES * blocks.block_cells
+    parts = Solution.joined(
+        list(engine.map(_solve_alone, tasks, label=_JOB, peak_bytes=peak_bytes))
+    )
+    return parts.with_value(_filled(blocks, mean, parts.value, shelf))
+
+
+def _independent_rows(rows: np.ndarray, most: int) -> list[tuple[np.ndarray, Covariance]]:
+    return [(part, Identity(len(part))) for part in split_rows(rows, most) if len(part)]
+
+
+def _regrouped(engine: Engine, blocks: RowBlocks, groups: list[np.ndarray]) -> RowBlocks:
+    """Regroup, unless the new blocks would then be too large to solve."""
+    engine.plan.concurrency(CELL_BYTES * max(map(len, groups)) * blocks.shape[1], _JOB)
+    return regroup(engine, blocks, groups)
+
+
+def _residuals(blocks: RowBlocks, mean: Mean) -> RowBlocks:
+    residuals = blocks.deferred(_subtract, [mean.rows(rows) for rows in blocks.rows])
+    return replace(residuals, dtype=np.dtype(float))
+
+
+def _filled(blocks: RowBlocks, mean: Mean, parts: Sequence[Kept], shelf: Shelf) -> RowBlocks:
+    filled = blocks.deferred(_insert, [mean.rows(rows) for rows in blocks.rows], parts)
+    return replace(filled, shelves=(*blocks.shelves, shelf))
 
 
 def _solve_alone(
@@ -84,8 +93,8 @@ def _solve_alone(
 ) -> Solution[Kept]:
     gaps = np.flatnonzero(np.isnan(residuals))
     start = np.nan_to_num(residuals).reshape([factor.size for factor in factors])
-    solution: Solution = solve_gaps(start, gaps, factors, rtol=rtol, max_iter=max_iter)
-    return replace(solution, value=shelf.put(solution.value))
+    solution = solve_gaps(start, gaps, factors, rtol=rtol, max_iter=max_iter)
+    return solution.with_value(shelf.put(solution.value))
 
 
 def _subtract(block: np.ndarray, mean: np.ndarray) -> np.ndarray:

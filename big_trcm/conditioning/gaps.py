@@ -50,8 +50,7 @@ def solve_gaps(
         rtol=rtol,
         max_iter=max_iter,
     )
-    value = residuals.take(gaps) + step.value
-    return Solution(value, step.converged, step.n_iter, step.relative_residual)
+    return step.with_value(residuals.take(gaps) + step.value)
 
 
 def gap_precisions(

@@ -51,22 +51,24 @@ def _search(directions: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray,
     order = np.arange(size, dtype=np.int32)
     neighbors = np.zeros((size, count), np.int32)
     strengths = np.zeros((size, count), np.float32)
+    room = np.empty(_LARGEST_BATCH * size, np.float32)
     placed = 0
     while placed < size:
         batch = min(max(placed // 4, 1), _LARGEST_BATCH, size - placed)
-        nearest = strengths[placed:, 0]
-        pool = placed + np.argsort(nearest, kind="stable")[: _POOL_PER_PICK * batch]
+        n_pooled = min(_POOL_PER_PICK * batch, size - placed)
+        pool = placed + np.sort(np.argpartition(strengths[placed:, 0], n_pooled - 1)[:n_pooled])
         pooled = directions[pool]
         picked = pool[_spread_out(pooled @ pooled.T, strengths[pool, 0], batch)]
 
         front = np.arange(placed, placed + batch)
-        displaced = np.setdiff1d(front, picked, assume_unique=True)
+        displaced = np.delete(front, picked[picked < placed + batch] - placed)
         sources = np.concatenate([picked, displaced])
         targets = np.concatenate([front, picked[picked >= placed + batch]])
         for array in (directions, order, neighbors, strengths):
             array[targets] = array[sources]
 
-        correlations = directions[placed : placed + batch] @ directions[placed:].T
+        correlations = room[: batch * (size - placed)].reshape(batch, -1)
+        np.matmul(directions[placed : placed + batch], directions[placed:].T, out=correlations)
         keep_strongest(correlations, placed, neighbors[placed:], strengths[placed:], True)
         placed += batch
     return order, neighbors, strengths

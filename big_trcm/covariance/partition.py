@@ -9,10 +9,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse
 
 from big_trcm.covariance.neighbors import keep_strongest
+from big_trcm.linalg.conjugate_gradients import conjugate_gradients
 from big_trcm.linalg.norms import unit_rows
 
 N_TIES = 4
@@ -21,6 +21,7 @@ _RANK = 32
 _N_COORDINATES = 12
 _FILL_STEPS = 3
 _LANDMARK_BATCH = 128
+_EDGES_PER_LANDMARK = 20
 # Smoothing reaches about one over the root of this many landmarks.
 _SMOOTHING_DECAY = 1e-3
 _SPLIT_SAMPLE = 2048
@@ -89,24 +90,24 @@ class Landmarks:
         """Coordinates for every row, from the ties of all rows."""
         count = len(self.numbers)
 
-        def ties_from(start: int) -> scipy.sparse.csr_array:
+        def ties_from(start: int, sharpness: int) -> scipy.sparse.csr_array:
             tied = landmarks[start : start + _SLAB_ROWS]
-            shares = weights[start : start + _SLAB_ROWS].astype(float)
+            shares = weights[start : start + _SLAB_ROWS].astype(float) ** sharpness
             shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1e-30)
             parts = shares.ravel(), tied.ravel(), np.arange(len(tied) + 1) * N_TIES
             return scipy.sparse.csr_array(parts, shape=(len(tied), count))
 
         starts = range(0, len(landmarks), _SLAB_ROWS)
-        graph = sum((ties.T @ ties for ties in map(ties_from, starts)), np.zeros((count, count)))
-        degrees = graph.sum(axis=1) + 1e-9
-        smoother = scipy.linalg.cho_factor(np.diag((1 + _SMOOTHING_DECAY) * degrees) - graph)
-        anchors = (self.directions @ self.basis[:, :_N_COORDINATES]).astype(float)
-        for _ in range(2):
-            anchors = scipy.linalg.cho_solve(smoother, degrees[:, None] * anchors)
-            anchors -= np.average(anchors, axis=0, weights=degrees)
+        graph = scipy.sparse.csr_array((count, count))
+        for start in starts:
+            ties = ties_from(start, 1)
+            graph += scipy.sparse.triu(ties.T @ ties, 1)
+        # Weak ties are often chance, and would be shortcuts across the field.
+        graph = _strongest_edges(graph, _EDGES_PER_LANDMARK * count).power(2)
+        anchors = _smoothed(self.directions @ self.basis[:, :_N_COORDINATES], graph + graph.T)
         points = np.empty((len(landmarks), anchors.shape[1]), np.float32)
         for start in starts:
-            points[start : start + _SLAB_ROWS] = ties_from(start) @ anchors
+            points[start : start + _SLAB_ROWS] = ties_from(start, 4) @ anchors
         return points
 
 
@@ -124,6 +125,27 @@ def bisect(points: np.ndarray, members: np.ndarray, n_groups: int) -> list[np.nd
     n_left = n_groups // 2
     cut = len(members) * n_left // n_groups
     return bisect(points, ranked[:cut], n_left) + bisect(points, ranked[cut:], n_groups - n_left)
+
+
+def _strongest_edges(graph: scipy.sparse.csr_array, count: int) -> scipy.sparse.csr_array:
+    return graph * (graph >= np.sort(graph.data)[-count]) if graph.nnz > count else graph
+
+
+def _smoothed(values: np.ndarray, graph: scipy.sparse.csr_array) -> np.ndarray:
+    """Apply the inverse of the graph's Laplacian, made definite, twice to each column."""
+    degrees = graph.sum(axis=1)
+    masses = (degrees + _SMOOTHING_DECAY * degrees.mean() + 1e-30)[:, None]
+    system = scipy.sparse.diags_array(degrees + _SMOOTHING_DECAY * masses[:, 0]) - graph
+    shape = values.shape
+    for _ in range(2):
+        values = conjugate_gradients(
+            lambda flat: (system @ flat.reshape(shape)).ravel(),
+            (masses * (values - np.average(values, 0, masses[:, 0]))).ravel(),
+            lambda flat: (flat.reshape(shape) / masses).ravel(),
+            rtol=1e-4,
+            max_iter=500,
+        ).value.reshape(shape)
+    return values
 
 
 def _centered(rows: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ def build(
     name = f"{getattr(kernel, '__name__', 'kernel').strip('_')}-{uuid.uuid4().hex}"
     uses = Counter(id(value) for task in tasks for value in task)
     layer: dict[Any, Any] = {}
-    upstream: list[Delayed] = []
+    upstream: list[Any] = []
 
     def add(function: Callable[..., Any], *inputs: Any) -> Any:
         key = (name, len(layer))

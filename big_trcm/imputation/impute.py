@@ -143,6 +143,7 @@ def impute(
 
     Examples
     --------
+    >>> import numpy as np
     >>> truth = np.outer(np.arange(1.0, 41), np.arange(1.0, 7))
     >>> x = truth.copy()
     >>> x[5, 2] = np.nan

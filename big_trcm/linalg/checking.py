@@ -32,7 +32,7 @@ def as_covariance(value: Any, size: int, name: str) -> Covariance:
 
 def _from_matrix(value: Any, name: str) -> Covariance:
     sparse = scipy.sparse.issparse(value)
-    matrix = value if sparse else np.asarray(value)
+    matrix: Any = value if sparse else np.asarray(value)
     if matrix.dtype.kind not in "biuf" or matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(
             f"{name} must be a covariance operator or a square matrix of real numbers, not an "

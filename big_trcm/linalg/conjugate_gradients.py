@@ -14,6 +14,7 @@ class Vector(Protocol):
 
 
 T = TypeVar("T")
+U = TypeVar("U")
 V = TypeVar("V", bound=Vector)
 
 
@@ -25,6 +26,9 @@ class Solution(Generic[T]):
     converged: bool
     n_iter: int
     relative_residual: float
+
+    def with_value(self, value: U) -> "Solution[U]":
+        return Solution(value, self.converged, self.n_iter, self.relative_residual)
 
     @staticmethod
     def joined(solutions: Sequence["Solution[T]"]) -> "Solution[list[T]]":

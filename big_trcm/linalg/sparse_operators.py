@@ -61,7 +61,7 @@ class InverseCholesky:
         if len(rhs) != self.size:
             raise ValueError(f"An operator of size {self.size} cannot act on shape {rhs.shape}.")
         dtype, factor = float_type(rhs), self.factor
-        columns = np.require(rhs.reshape(self.size, -1), dtype, "CW")
+        columns = np.require(rhs.reshape(self.size, -1), dtype, ["C", "W"])
         parts = factor.indptr.astype(np.intp), factor.indices.astype(np.intp)
         return _multiply(*parts, factor.data.astype(dtype), columns, twice).reshape(rhs.shape)
 

@@ -1,5 +1,7 @@
 """Many small positive definite systems, each on a principal submatrix of one matrix."""
 
+from typing import Any
+
 import llvmlite.binding
 import numpy as np
 from numba import types
@@ -8,7 +10,7 @@ from numba.extending import get_cython_function_address
 from big_trcm.linalg.compiled import compiled
 
 
-def _lapack(name: str, n_arguments: int) -> types.ExternalFunction:
+def _lapack(name: str, n_arguments: int) -> Any:
     # Linking by name, unlike through a ctypes pointer, leaves the kernel cacheable.
     address = get_cython_function_address("scipy.linalg.cython_lapack", name)
     llvmlite.binding.add_symbol(f"big_trcm_{name}", address)
@@ -31,7 +33,7 @@ def solve_submatrices(
     scalars[:1].view("S1")[0], scalars[2] = b"L", 1
     room = np.empty(int(chosen.sum(axis=1).max() + 1) ** 2)
     inverse_sum = np.empty((0, 0)) if inverse_sum is None else inverse_sum
-    matrix, chosen = np.require(matrix, float, "CW"), np.require(chosen, bool, "CW")
+    matrix, chosen = np.require(matrix, float, ["C", "W"]), np.require(chosen, bool, ["C", "W"])
     _solve_each(matrix, chosen, rhs, inverse_sum, scalars, room)
     if scalars[3]:
         raise np.linalg.LinAlgError("A covariance is too close to singular; raise its penalty.")

@@ -103,7 +103,8 @@ def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> 
             # Only the fills are carried over, so the driver need not hold two sets of factors.
             state = flipflop.without_factors(state)
             state = flipflop.estimate(engine, patches, state, settings)
-            tolerance = rtol if n_iter == len(rounds) else max(rtol, ROUND_RTOL)
+            # The residual understates the error in the fill, so the last solve goes further.
+            tolerance = rtol / 10 if n_iter == len(rounds) else ROUND_RTOL
             state = flipflop.fill(engine, patches, state, settings, tolerance)
         error = state.solver.relative_residual if state.solver else 0.0
     else:

@@ -11,8 +11,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.models.prepared import Prepared
 from big_trcm.models.scaling import Scaling
 
-_MOST_LANDMARKS = 2048
-_ROWS_PER_LANDMARK = 6
+_ROWS_PER_LANDMARK = 4
 _N_CLUSTERS = 8
 
 
@@ -30,7 +29,7 @@ def group_rows(engine: Engine, data: Prepared, seed: int) -> Grouping:
     The grouping wins that keeps more landmarks together with their best match.
     """
     n_rows, size = data.blocks.shape[0], len(data.sample_rows)
-    count = min(_MOST_LANDMARKS, size, len(data.rows) // _ROWS_PER_LANDMARK)
+    count = min(size, len(data.rows) // _ROWS_PER_LANDMARK)
     chosen = np.arange(count) * size // count
     standardized = data.scaling.standardize(data.sample[chosen])
     landmarks = Landmarks.of(standardized, data.sample_rows[chosen], seed)

@@ -1,6 +1,6 @@
 """The flip-flop's two kernels: what one patch says about the model, and its gaps under it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -135,7 +135,7 @@ def fill_patch(
     factors = [local.factor, *shared.factors]
     exact = with_uncertainty and rows_are_independent(factors)
     uncertainty = np.zeros((len(level), len(level))) if exact else None
-    solution: Solution = solve_gaps(
+    solution = solve_gaps(
         residuals.reshape([factor.size for factor in factors]),
         gaps,
         factors,
@@ -144,7 +144,7 @@ def fill_patch(
         uncertainty=uncertainty,
     )
     kept = shelf.put((solution.value + means).astype(np.float32))
-    return Fills([replace(solution, value=kept)], uncertainty)
+    return Fills([solution.with_value(kept)], uncertainty)
 
 
 def anomalies(patch: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A matrix made ready for fitting: checked, sampled, and cut into blocks that chunks don't shape."""
+"""A matrix made ready for fitting: checked, sampled, and cut up regardless of its chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -4,6 +4,7 @@ The marginal model comes first, with independent rows. Models with correlated ro
 its fill, and are refined round by round for as long as the held-out error falls.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,15 +25,17 @@ from big_trcm.models.validation import Validation
 ROUND_RTOL = 0.05
 
 _FIRST_FLOOR = 0.1
+_FIRM_FLOOR = 0.3
 _FIRST_RIDGE = 0.2
 _FIRST_NEIGHBORS = 12
 _STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0}
 _LIMITS = {"penalty": (1e-14, 1e8), "ridge": (1e-3, 100.0), "n_neighbors": (6, 24)}
+_IN_TURN = ("penalty", "ridge", "n_neighbors", "ridge")
 _MOST_ITERATIONS = 60
 _MOST_ROUNDS = 12
 # Smaller relative gains than these do not pay for another iteration, or another round.
 _LEAST_GAIN = 1e-3
-_LEAST_ROUND_GAIN = 3e-3
+_LEAST_ROUND_GAIN = 5e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,29 +92,31 @@ class Search:
         return best if forced or best.beats(start, _LEAST_GAIN) else None
 
     def _refine(self, start: Trial, settings: Settings) -> Trial:
+        """Add rounds while they pay, each with a search over one thing more."""
+        # The marginal model's penalty may lie on a plateau, far below what suits this one.
+        firm = self.request.penalty or penalty_for_floor(_FIRM_FLOOR, self.patches.n_rows[0])
+        penalties = {settings.penalty, max(firm, settings.penalty)}
+        openings = [replace(settings, penalty=penalty) for penalty in sorted(penalties)]
         if settings.structures[0] == "neighbors":
-            start = self._from_positions(start, settings)
-        best = None
-        for turn in range(_MOST_ROUNDS):
-            trial = self._round(start, settings)
-            tunable = self.request.tunable(settings)
-            # The first setting matters most and its best value drifts, so it is searched in
-            # every other round; the rest take turns in between.
-            for name in tunable[:2] if turn == 0 else _in_turn(tunable, turn):
-                trial = self._line_search(
-                    lambda _, tried, at=start: self._round(at, tried), trial, name
-                )
-            if turn == 1 and len(self.request.columns) > 1:
-                others = [
-                    replace(trial.settings, structures=(settings.structures[0], name))
-                    for name in self.request.columns[1:]
-                ]
-                trial = min([trial, *self._each(self._round, start, others)], key=lambda t: t.error)
-            if best is not None and not trial.beats(best, _LEAST_ROUND_GAIN):
+            start = self._from_positions(start, openings[-1])
+
+        best = self._tuned_round(start, openings, "ridge")
+        for name in itertools.islice(itertools.cycle(_IN_TURN), _MOST_ROUNDS - 1):
+            settings = best.settings
+            columns = self.request.columns if name == "penalty" else settings.structures[1:]
+            openings = [replace(settings, structures=(settings.structures[0], c)) for c in columns]
+            trial = self._tuned_round(best, openings, name)
+            if not trial.beats(best, _LEAST_ROUND_GAIN):
                 break
-            best = start = trial
-            settings = trial.settings
-        assert best is not None
+            best = trial
+        return best
+
+    def _tuned_round(self, start: Trial, openings: list[Settings], name: str) -> Trial:
+        best = min(self._each(self._round, start, openings), key=lambda trial: trial.error)
+        tunable = self.request.tunable(best.settings)
+        # A model without the setting whose turn it is searches its main one instead.
+        for setting in [name] if name in tunable else tunable[:1]:
+            best = self._line_search(lambda _, tried: self._round(start, tried), best, setting)
         return best
 
     def _from_positions(self, start: Trial, settings: Settings) -> Trial:
@@ -178,9 +183,3 @@ class Search:
 
 def _with_rows(settings: Settings, structure: str) -> Settings:
     return replace(settings, structures=(structure, *settings.structures[1:]))
-
-
-def _in_turn(names: list[str], turn: int) -> list[str]:
-    if turn % 2 == 0 or len(names) < 2:
-        return names[:1]
-    return [names[::-1][turn // 2 % (len(names) - 1)]]

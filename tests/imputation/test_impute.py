@@ -153,10 +153,10 @@ def test_units_do_not_matter(reference, scale, offset):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_huge_offsets_in_single_lines(reference, axis):
-    offsets = np.expand_dims(np.random.default_rng(0).normal(size=X.shape[axis]), 1 - axis) * 1e7
-    done = bt.impute(X + offsets)
-    assert rmse(done.filled - offsets, TRUTH, X) < 1.15 * rmse(reference, TRUTH, X)
+def test_huge_offsets_of_single_lines_cost_no_more_than_modest_ones(axis):
+    offsets = np.expand_dims(np.random.default_rng(0).normal(size=X.shape[axis]), 1 - axis)
+    modest, huge = (bt.impute(X + size * offsets).filled - size * offsets for size in (5, 1e7))
+    assert rmse(huge, TRUTH, X) < 1.05 * rmse(modest, TRUTH, X)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -225,13 +225,15 @@ class TestManyPatches:
     x = hide(truth, 0.1).astype("f4")
     x[100:140] = np.nan
 
-    def test_patches_cost_little_accuracy(self, request):
-        whole = bt.impute(self.x)
-        request.getfixturevalue("small_patches")
+    @pytest.mark.usefixtures("small_patches")
+    def test_patches_keep_neighbors_together(self):
         done = bt.impute(self.x)
         assert len(done.model.row_covariance.blocks) == 5
-        errors = [np.nanmean((each.filled - self.truth) ** 2) ** 0.5 for each in (done, whole)]
-        assert errors[0] < 1.5 * errors[1]
+        exhaustive = KNNImputer(weights="distance").fit_transform(self.x[140:])
+        ours, theirs = (
+            rmse(x, self.truth[140:], self.x[140:]) for x in (done.filled[140:], exhaustive)
+        )
+        assert ours < 0.85 * theirs
         assert_allclose(done.model.impute(self.x), done.filled, atol=0.02)
 
     @pytest.mark.usefixtures("small_patches")
