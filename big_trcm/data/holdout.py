@@ -12,6 +12,7 @@ _SHARE = 0.1
 _ENOUGH_CELLS = 4000
 _CLUMPED = 0.15
 _N_PROBES = 64
+_ENOUGH_BANDS = 8
 
 
 def hold_out(missing: np.ndarray, seed: int) -> np.ndarray:
@@ -20,32 +21,49 @@ def hold_out(missing: np.ndarray, seed: int) -> np.ndarray:
     # Each cell held out makes the others harder to fill than the real gaps are.
     plenty = min(_SHARE / 2 * (~missing).sum(), missing.sum() / 4)
     wanted = min(_SHARE * (~missing).sum(), max(plenty, _ENOUGH_CELLS))
-    by_row, by_column = (missing.mean(axis=axis, dtype=np.float32) for axis in (1, 0))
-    surprise = missing - np.outer(by_row, by_column / max(by_row.mean(), 1e-9))
-    across_rows = _lag_correlation(surprise) > _CLUMPED or _has_twin_rows(surprise, rng)
+    surprise = _surprise(missing)
+    adjacent_rows = _lag_correlation(surprise) > _CLUMPED
+    across_rows = adjacent_rows or _has_twin_rows(missing, rng)
     along_rows = _lag_correlation(surprise.T) > _CLUMPED
     held = np.zeros_like(missing)
     if across_rows or along_rows:
-        held = _spare_lines(_transplant(missing, wanted, across_rows, along_rows, rng), missing)
+        held = _moved_gaps(missing, rng)
+        share = wanted / max(held.sum(), 1)
+        # Thin the copies by whole lines, in the direction that cuts the fewest gaps apart.
+        if across_rows:
+            band = _band_width(missing) if along_rows else 1
+            held &= _some_columns(missing.shape, share, band, adjacent_rows, rng)
+        else:
+            held &= rng.random((len(missing), 1)) < share
+        held = _spare_lines(held, missing)
     # Rare gaps, or ones that always fall in the same place, give too few copies to choose by.
     if held.sum() < min(wanted / 4, 200):
         held = _spare_lines(held | _scatter(missing, wanted, rng), missing)
     return held
 
 
+def _surprise(missing: np.ndarray) -> np.ndarray:
+    """The mask, less what the rows' and the columns' shares of gaps explain."""
+    by_row, by_column = (missing.mean(axis=axis, dtype=np.float32) for axis in (1, 0))
+    return missing - np.outer(by_row, by_column / max(by_row.mean(), 1e-9))
+
+
 def _lag_correlation(surprise: np.ndarray) -> float:
     return float((surprise[1:] * surprise[:-1]).sum() / max(np.square(surprise).sum(), 1e-9))
 
 
-def _has_twin_rows(surprise: np.ndarray, rng: np.random.Generator) -> bool:
+def _has_twin_rows(missing: np.ndarray, rng: np.random.Generator) -> bool:
     """Whether rows that are not adjacent share their gaps more than chance allows."""
-    directions = unit_rows(surprise)
-    probes = rng.permutation(len(directions))[:_N_PROBES]
-    real = directions[probes] @ directions.T
-    real[np.arange(len(probes)), probes] = 0
+    probes = rng.permutation(len(missing))[:_N_PROBES]
+
+    def likeness(mask: np.ndarray) -> float:
+        directions = unit_rows(_surprise(mask))
+        correlations = directions[probes] @ directions.T
+        correlations[np.arange(len(probes)), probes] = 0
+        return float(correlations.max(axis=1).mean())
+
     # Shuffling each column keeps its share of gaps, and parts any twins.
-    chance = unit_rows(rng.permuted(surprise, axis=0)[probes]) @ directions.T
-    return bool((real.max(axis=1) - chance.max(axis=1)).mean() > _CLUMPED)
+    return likeness(missing) - likeness(rng.permuted(missing, axis=0)) > _CLUMPED
 
 
 def _scatter(missing: np.ndarray, wanted: float, rng: np.random.Generator) -> np.ndarray:
@@ -56,25 +74,25 @@ def _scatter(missing: np.ndarray, wanted: float, rng: np.random.Generator) -> np
     return rng.random(missing.shape, np.float32) < chances
 
 
-def _transplant(
-    missing: np.ndarray,
-    wanted: float,
-    across_rows: bool,
-    along_rows: bool,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    n_rows, n_columns = missing.shape
-    shift = rng.integers(n_columns // 4, max(3 * n_columns // 4, n_columns // 4 + 1)) + 1
-    copies = np.roll(missing, shift, axis=1) & ~missing
-    share = wanted / max(copies.sum(), 1)
-    # Thin the copies by whole lines, in the direction that cuts the fewest gaps apart.
-    if not across_rows:
-        return copies & (rng.random((n_rows, 1)) < share)
+def _moved_gaps(missing: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    shift = 1 + int(rng.uniform(0.25, 0.75) * (missing.shape[1] - 1))
+    return np.roll(missing, shift, axis=1) & ~missing
+
+
+def _band_width(missing: np.ndarray) -> int:
+    """A number of adjacent columns that few gaps run across."""
     run_length = missing.sum() / max((missing & ~np.roll(missing, 1, axis=1)).sum(), 1)
-    band = max(1, min(int(3 * run_length), n_columns // 8)) if along_rows else 1
-    bands = np.arange(n_columns) // band
-    evenly_spread = (bands * share + rng.random()) % 1 < share
-    return copies & evenly_spread
+    return max(1, min(int(3 * run_length), missing.shape[1] // 8))
+
+
+def _some_columns(
+    shape: tuple[int, ...], share: float, band: int, in_strips: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """Evenly spread bands of columns. If they are few, each strip of rows can have its own."""
+    n_rows, n_columns = shape
+    n_strips = int(np.clip(_ENOUGH_BANDS * band / (share * n_columns), 1, 8)) if in_strips else 1
+    strips = np.arange(n_rows)[:, None] * n_strips // n_rows
+    return (np.arange(n_columns) // band * share + strips / n_strips + rng.random()) % 1 < share
 
 
 def _spare_lines(held: np.ndarray, missing: np.ndarray) -> np.ndarray:

@@ -24,6 +24,9 @@ class Settings:
     penalty: float
     ridge: float
     n_neighbors: int
+    #: Added to a dense factor before it whitens rows for the neighbor search. Whitening in full
+    #: would give directions that hold only noise as much say as the signal.
+    damping: float = 1.0
     #: Take the first factor from the rows' positions, in place of the data.
     by_position: bool = False
 

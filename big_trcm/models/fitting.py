@@ -20,6 +20,9 @@ from big_trcm.models.request import Request
 from big_trcm.models.selection import ROUND_RTOL, Search, Trial
 from big_trcm.models.validation import Validation
 
+# The short side has more samples to learn a dense covariance from, so it wins a near tie.
+_TURNED_MUST_REACH = 0.99
+
 
 @dataclass(frozen=True, eq=False)
 class Choice:
@@ -71,7 +74,10 @@ def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Re
         engine.check_scratch(2 * math.prod(x.shape) * x.dtype.itemsize)
         data = prepare(engine, x, turned, size, request.seed)
         choices.append(_choose(engine, data, narrowed, choices[0].held.T if choices else None))
-    return min(choices, key=lambda choice: choice.validation_rmse)
+        if (data.scaling.level != 1).any():
+            break  # Only columns can each have their own units.
+    usual, other = choices[0], choices[-1]
+    return other if other.validation_rmse < _TURNED_MUST_REACH * usual.validation_rmse else usual
 
 
 def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray | None) -> Choice:

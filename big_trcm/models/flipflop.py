@@ -204,9 +204,7 @@ def _updated(state: State, sums: Sums, settings: Settings, axis: int, push: floa
     if state.uncertainty is not None and independent and sums.squares.ndim == 2:
         uncertainty = state.uncertainty
     else:
-        # The variance of each gap given all other cells is a cheap lower bound.
-        uncertainty = sums.n_gaps / factors[axis - 1].precision_diagonal()
-        uncertainty = uncertainty if sums.squares.ndim == 1 else np.diag(uncertainty)
+        uncertainty = _least_uncertainty(sums, factors[axis - 1], n_cells, independent)
     moments = (sums.squares + uncertainty) / n_samples
     variance = _typical_variance(moments) if settings.has_free_scale else 1.0
     moments /= variance
@@ -223,6 +221,18 @@ def _updated(state: State, sums: Sums, settings: Settings, axis: int, push: floa
         for new, old in zip(sums.patches, state.patches, strict=True)
     ]
     return replace(state, shared=shared, patches=local, moments=moments, variance=variance)
+
+
+def _least_uncertainty(
+    sums: Sums, factor: Covariance, n_cells: int, independent: bool
+) -> np.ndarray:
+    """The variance of each gap given all other cells: a cheap lower bound."""
+    precisions = factor.precision_diagonal()
+    if sums.squares.ndim == 1:
+        return sums.n_gaps / precisions
+    # Correlated rows are not whitened to quite unit variance, so measure what is left.
+    energy = 1.0 if independent else np.trace(factor.solve(sums.squares)) / n_cells
+    return np.diag(energy * sums.n_gaps / precisions)
 
 
 def _typical_variance(moments: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from big_trcm.covariance.positions import position_covariance
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.kronecker import whiten_others
-from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.linalg.operators import Covariance, Dense, Identity
 from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_samples
 
 # Among many patches an L2 factor keeps this rank, or the model would be as large as the data.
@@ -91,9 +91,8 @@ def estimate_patch(
     elif settings.structures[0] == "identity":
         factor = Identity(len(patch))
     else:
-        samples = whiten_others(
-            [Identity(len(patch)), *shared.factors], residuals.reshape(shape), 0
-        )
+        others = [_damped(factor, settings) for factor in shared.factors]
+        samples = whiten_others([Identity(len(patch)), *others], residuals.reshape(shape), 0)
         max_rank = _RANK_AMONG_PATCHES if among_patches else len(patch)
         factor = factor_from_samples(samples, len(level) - missing.sum(axis=1), settings, max_rank)
         del samples
@@ -103,11 +102,11 @@ def estimate_patch(
     # than correct it, but there the plain mean is the same at the optimum.
     ones = np.ones(len(patch), np.float32)
     weights = ones if settings.structures[0] == "l2" else factor.solve(ones)
-    others = tuple(other for other in range(len(shape)) if other != axis)
+    other_axes = tuple(other for other in range(len(shape)) if other != axis)
     return Sums(
         [Local(factor, row_means)],
         _squares(white.reshape(shape), shared, axis, settings.structures[axis] in INDEPENDENT),
-        missing.reshape(shape).sum(axis=others),
+        missing.reshape(shape).sum(axis=other_axes),
         (weights @ residuals).astype(float),
         float(weights.sum()),
     )
@@ -151,6 +150,12 @@ def anomalies(patch: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """The patch less its column and row means, with its gaps."""
     centered = patch - mean.astype(np.float32)
     return centered - np.nanmean(centered, axis=1, keepdims=True)
+
+
+def _damped(factor: Covariance, settings: Settings) -> Covariance:
+    if settings.structures[0] == "neighbors" and isinstance(factor, Dense):
+        return Dense(factor.matrix + settings.damping * np.eye(factor.size))
+    return factor
 
 
 def _completed(

@@ -73,11 +73,12 @@ class Request:
     def tunable(self, settings: Settings) -> list[str]:
         """The settings to choose for this model, the most important first."""
         uses = {"ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
-        return [
+        names = [
             name
             for name, structure in uses.items()
             if getattr(self, name) is None and structure in settings.structures
         ]
+        return [*names, "damping"] if settings.structures == ("neighbors", "l2") else names
 
     def peak_bytes(self, n_rows: int, n_columns: int) -> int:
         """What the costliest candidate needs for a patch of this shape."""

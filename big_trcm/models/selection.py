@@ -28,9 +28,14 @@ _FIRST_FLOOR = 0.1
 _FIRM_FLOOR = 0.3
 _FIRST_RIDGE = 0.2
 _FIRST_NEIGHBORS = 12
-_STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0}
-_LIMITS = {"penalty": (1e-14, 1e8), "ridge": (1e-3, 100.0), "n_neighbors": (6, 24)}
-_IN_TURN = ("penalty", "ridge", "n_neighbors", "ridge")
+_STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0, "damping": 5.0}
+_LIMITS = {
+    "penalty": (1e-14, 1e8),
+    "ridge": (1e-3, 100.0),
+    "n_neighbors": (6, 24),
+    "damping": (0.01, 30.0),
+}
+_IN_TURN = ("damping", "penalty", "ridge", "n_neighbors")
 _MOST_ITERATIONS = 60
 _MOST_ROUNDS = 12
 # Smaller relative gains than these do not pay for another iteration, or another round.
@@ -89,7 +94,7 @@ class Search:
             return None
         best = min(trials, key=lambda trial: trial.error)
         forced = len(trials) == len(self.request.rows)
-        return best if forced or best.beats(start, _LEAST_GAIN) else None
+        return best if forced or self.sample.clearly_better(best.state, start.state) else None
 
     def _refine(self, start: Trial, settings: Settings) -> Trial:
         """Add rounds while they pay, each with a search over one thing more."""
@@ -103,7 +108,7 @@ class Search:
         best = self._tuned_round(start, openings, "ridge")
         for name in itertools.islice(itertools.cycle(_IN_TURN), _MOST_ROUNDS - 1):
             settings = best.settings
-            columns = self.request.columns if name == "penalty" else settings.structures[1:]
+            columns = self.request.columns if name == "damping" else settings.structures[1:]
             openings = [replace(settings, structures=(settings.structures[0], c)) for c in columns]
             trial = self._tuned_round(best, openings, name)
             if not trial.beats(best, _LEAST_ROUND_GAIN):
@@ -158,20 +163,27 @@ class Search:
         self, run: Callable[[Trial, Settings], Trial], best: Trial, name: str
     ) -> Trial:
         """Step one setting both ways, then on in the direction that helped."""
-        powers = [-1, 1]
         low, high = _LIMITS[name]
-        while True:
+
+        def steps(*powers: int) -> list[Trial]:
             value = getattr(best.settings, name)
             values = [type(value)(value * _STEPS[name] ** power) for power in powers]
             tried = [replace(best.settings, **{name: v}) for v in values if low <= v <= high]
-            winner = min(self._each(run, best, tried), key=lambda trial: trial.error, default=best)
-            if not winner.beats(best, _LEAST_GAIN / 2):
-                return best
-            direction = 1 if getattr(winner.settings, name) > value else -1
-            overshot = abs(powers[1]) == 2 and getattr(winner.settings, name) == values[0]
-            if overshot:
-                return winner
-            best, powers = winner, [direction, 2 * direction]
+            return self._each(run, best, tried)
+
+        first = min(steps(-1, 1), key=lambda trial: trial.error, default=best)
+        direction = 1 if getattr(first.settings, name) > getattr(best.settings, name) else -1
+        # A weak penalty sits on a plateau, which a threshold on the gain would never leave.
+        gain = 0 if (name, direction) == ("penalty", 1) else _LEAST_GAIN
+        if not first.beats(best, gain):
+            return best
+        best = first
+        while further := steps(direction, 2 * direction):
+            for trial in further:
+                if not trial.beats(best, gain):
+                    return best
+                best = trial
+        return best
 
     def _each(
         self, run: Callable[[Trial, Settings], Trial], start: Trial, tried: Sequence[Settings]

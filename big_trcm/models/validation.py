@@ -56,8 +56,17 @@ class Validation:
         unit = float(self.scales.max(initial=0))
         return unit * self._weighted_error(state, self.scales / unit)
 
+    def clearly_better(self, state: State, other: State) -> bool:
+        """Whether the error is lower by more than one standard error of the difference."""
+        if len(self.truth) < 2:
+            return False
+        gains = self._misses(other) ** 2 - self._misses(state) ** 2
+        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) + 1e-12)
+
     def _weighted_error(self, state: State, weights: np.ndarray | float) -> float:
         if not len(self.truth):
             return math.nan
-        misses = np.asarray(state.patches[0].values)[self.among_gaps] - self.truth
-        return float(np.sqrt(np.mean(np.square(weights * misses))))
+        return float(np.sqrt(np.mean(np.square(weights * self._misses(state)))))
+
+    def _misses(self, state: State) -> np.ndarray:
+        return np.asarray(state.patches[0].values)[self.among_gaps] - self.truth
