@@ -6,10 +6,13 @@ from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.covariance.sparse import SparseCovariance, sparse_covariance
 from big_trcm.data.opening import open_array
 from big_trcm.data.results import load_result
+from big_trcm.decomposition.cur import CUR, cur
 from big_trcm.decomposition.fraa import Completion, fraa, ifraa
 from big_trcm.decomposition.svd import svd
 from big_trcm.decomposition.svd_result import SVD
 from big_trcm.decomposition.svd_standardizing import Lines
+from big_trcm.decomposition.template import Template
+from big_trcm.decomposition.tucker import Tucker, tucker
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.imputation.impute import Imputation, impute
 from big_trcm.linalg.block_diagonal import BlockDiagonal
@@ -21,6 +24,7 @@ from big_trcm.storage.locations import Location, StorageOptions
 from big_trcm.storage.record import DamagedStoreError
 
 __all__ = [
+    "CUR",
     "SVD",
     "TRCM",
     "BlockDiagonal",
@@ -38,7 +42,9 @@ __all__ = [
     "MemoryBudgetError",
     "SparseCovariance",
     "SparsePrecision",
+    "Tucker",
     "conditional_mean",
+    "cur",
     "fit_trcm",
     "fraa",
     "ifraa",
@@ -47,6 +53,7 @@ __all__ = [
     "open_array",
     "sparse_covariance",
     "svd",
+    "tucker",
 ]
 
 # The only classes that a saved result can ask for.
@@ -65,6 +72,9 @@ _SAVED_TYPES = (
     SparseCovariance,
     SparsePrecision,
     SVD,
+    CUR,
+    Template,
+    Tucker,
 )
 
 
