@@ -9,7 +9,7 @@ import numpy as np
 from big_trcm.linalg.norms import unit_rows
 
 _SHARE = 0.1
-_ENOUGH_CELLS = 4000
+_ENOUGH_CELLS = 3000
 _CLUMPED = 0.15
 _N_PROBES = 64
 _ENOUGH_BANDS = 8
