@@ -20,6 +20,7 @@ from big_trcm.decomposition.fraa_selection import Validation, sample_rows
 from big_trcm.engine.blocks import cache
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
 from big_trcm.storage.output import Output
@@ -188,7 +189,8 @@ def _run(
     tall = given.matrix_shape[0] >= given.matrix_shape[1]
     layout = given if tall else given.transposed
 
-    with Engine(*resources) as engine:
+    # The products are too thin to gain from BLAS threads, which spin between them.
+    with Engine(*resources) as engine, serial_blas():
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         blocks = blocks if blocks.shelves else cache(engine, blocks)
         found = survey(engine, blocks)

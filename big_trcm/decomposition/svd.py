@@ -24,6 +24,7 @@ from big_trcm.decomposition.svd_solving import Solver, triplets
 from big_trcm.decomposition.svd_standardizing import Lines, Side, Standardized, standardize
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 
 
@@ -120,7 +121,8 @@ def svd(
     layout, turn = (given, slice(None)) if tall else (given.transposed, slice(None, None, -1))
     start = partial(Solver, wanted=rank, rtol=rtol, max_iter=max_iter, seed=seed)
 
-    with Engine(memory, scratch, progress) as engine:
+    # The driver's matrices are too thin to share out, and idle BLAS threads spin beside the tasks.
+    with Engine(memory, scratch, progress) as engine, serial_blas():
         source, filled = Sweeper.of(engine, values, layout, data.dtype), True
         # Most data needs nothing done to it, and the first product shows whether that is so.
         solver = start(Standardized.plain(source)) if all(s.is_plain for s in sides) else None

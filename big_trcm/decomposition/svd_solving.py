@@ -80,7 +80,9 @@ class Solver:
             if found.error <= self.rtol or found.n_iter >= self.max_iter:
                 return found
             self._gram, n_iter = self._form_gram(), found.n_iter + 1
-        squares, vectors = leading_eigenpairs(self._gram, self._rank)
+        # The Gram matrix is no more exact than the data's type, and float32 takes half the time.
+        squares, vectors = leading_eigenpairs(self._gram, self._rank, self.data.matrix.dtype)
+        squares, vectors = squares.astype(float), orthonormalize(vectors.astype(float))
         error = relative_error(squares, 4 * self._eps * squares[0], self._eps, self.rtol)
         n_iter = max(n_iter, 1)
         if error <= self.rtol or n_iter >= self.max_iter:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import DTypeLike
 
 _TIE = 1e-3
 
@@ -22,13 +23,15 @@ def orthonormalize(vectors: np.ndarray) -> np.ndarray:
     return scipy.linalg.qr(vectors, mode="economic", check_finite=False)[0]
 
 
-def leading_eigenpairs(gram: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The largest eigenvalues of a Gram matrix, descending, and their vectors, in float64.
+def leading_eigenpairs(
+    gram: np.ndarray, rank: int, dtype: DTypeLike = np.float64
+) -> tuple[np.ndarray, np.ndarray]:
+    """The largest eigenvalues of a Gram matrix, descending, and their vectors, in ``dtype``.
 
     Only the lower triangle is read. The signs are stable, and no value is negative.
     """
     size = len(gram)
-    gram = np.asarray(gram, np.float64)
+    gram = np.asarray(gram, dtype)
     if 8 * rank < size:
         values, vectors = scipy.linalg.eigh(gram, subset_by_index=(size - rank, size - 1))
     # LAPACK's subset driver can come back short when eigenvalues are tied.

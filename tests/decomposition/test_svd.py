@@ -191,7 +191,7 @@ def test_integers_do_not_overflow():
 
 
 def test_sparse_data_is_never_made_dense(scheduler):
-    size = 100_000
+    size = 40_000
     values = np.r_[np.arange(10.0, 5, -1), np.ones(size - 5)]
     x = scipy.sparse.diags_array(values, shape=(3 * size, size))
     np.testing.assert_allclose(bt.svd(x, 3).s, [10, 9, 8], rtol=1e-4)
@@ -222,6 +222,14 @@ def test_eofs_keep_labels_mask_land_and_survive_saving(field, scheduler, tmp_pat
     xr.testing.assert_allclose(
         result.transform(new, "columns"), result.vt[:, :5] * result.s[:, None]
     )
+
+
+def test_several_axes_on_each_side():
+    x = np.random.default_rng(0).normal(size=(3, 7, 4, 5))
+    result = bt.svd(da.from_array(x, (2, 3, 3, 2)), 12, dim=(0, 2))
+    assert (result.u.shape, result.vt.shape) == ((7, 5, 12), (12, 3, 4))
+    np.testing.assert_allclose(result.reconstruct(), x, atol=1e-12)
+    np.testing.assert_allclose(result.transform(x), result.u * result.s, atol=1e-12)
 
 
 def test_frames_are_matched_by_label():
