@@ -22,7 +22,7 @@ from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
 #: The share of the energy that rounding can hide in a difference of sums of squares.
 ROUNDING = 1e-14
 
-_OVERSAMPLING = 5
+OVERSAMPLING = 5
 _FIRST_GUESS = 8
 _SHARE_OF_MOVE = 0.99
 _MOST_LINE_CELLS = 2**23
@@ -49,7 +49,7 @@ class Search:
         self.shape, self.rank = shape, rank
         self.model: Model | None = None
         self._rng = np.random.default_rng(seed)
-        self._set([np.empty((length, 0)) for length in shape], [_OVERSAMPLING + r for r in rank])
+        self._set([np.empty((length, 0)) for length in shape], [OVERSAMPLING + r for r in rank])
 
     @property
     def is_sketched(self) -> bool:
@@ -78,13 +78,13 @@ class Search:
         gain, joined, widths = 0.0, [], []
         for axis, (factor, count) in enumerate(zip(self.model.factors, self.rank, strict=True)):
             matrix = self._matrix(seen, axis, inner)
-            better = leading_vectors(matrix, count + _OVERSAMPLING)
+            better = leading_vectors(matrix, count + OVERSAMPLING)
             move = better[:, :count] * np.linalg.norm(better[:, :count].T @ matrix, axis=1)
             gain += energy(move) - energy(factor.T @ matrix)
             move -= factor @ (factor.T @ move)
             sizes, turn = leading_eigenpairs(move.T @ move, count)
             n_needed = np.searchsorted(np.cumsum(sizes), share * sizes.sum()) + 1
-            widths.append(count + max(min(int(n_needed), count), _OVERSAMPLING))
+            widths.append(count + max(min(int(n_needed), count), OVERSAMPLING))
             joined.append(np.hstack([factor, move @ turn, better[:, count:]]))
         self._set(joined, widths)
         return gain
@@ -159,10 +159,15 @@ def fit_complete(
         was_sketched, gain = search.is_sketched, search.refine(seen, inner, _SHARE_OF_MOVE)
         if was_sketched:  # A sketch can hide a gain, so wait for the error to settle too.
             gain = max(gain, abs(previous - left))
-        remaining = max(gain - ROUNDING, 0.0) / (2 * left + ROUNDING)
+        remaining = share_of_error(gain, left)
         if remaining <= rtol or n_iter >= max_iter:
             assert search.model is not None
             return Fit(search.model, raw.norm, math.sqrt(left), remaining, n_iter)
+
+
+def share_of_error(gain: float, left: float) -> float:
+    """The share of the error that a gain removes. Both arguments are shares of the energy."""
+    return max(gain - ROUNDING, 0.0) / (2 * max(left, 0.0) + ROUNDING)
 
 
 def check_not_zero(norm: float) -> None:

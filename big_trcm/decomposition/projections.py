@@ -1,4 +1,4 @@
-"""The pass behind `tucker`: an array in boxes, projected on all axes but one, for each axis."""
+"""The passes behind `tucker`: an array in boxes, projected on bases for some of its axes."""
 
 import itertools
 import math
@@ -27,6 +27,33 @@ class Projections:
     norm: float
     core: np.ndarray
     lines: list[np.ndarray]
+
+
+def read_projection(
+    engine: Engine, boxes: Boxes, bases: Bases, measure: bool = False
+) -> tuple[float, np.ndarray]:
+    """One pass: the norm if asked for, and the projection. It stops if the norm is not finite."""
+    axes = list(zip(bases, boxes.shape, boxes.box_shape, strict=True))
+    # Contracting a box along an axis where it is thin would enlarge it, so that is done here.
+    thick = [None if b is None or b.shape[1] > length else b for b, _, length in axes]
+    norm, total = 0.0, np.zeros([length if b is None else b.shape[1] for b, length, _ in axes])
+    results = boxes.map(engine, _project, measure, along=[thick], label="projecting", cell_bytes=16)
+    for position, (box_norm, piece) in results:
+        norm = math.hypot(norm, box_norm)
+        if not math.isfinite(norm):
+            break
+        spans = list(zip(bases, thick, boxes.cut(position), strict=True))
+        thin = [None if b is None or done is not None else b[span] for b, done, span in spans]
+        total[tuple(span if b is None else slice(None) for b, _, span in spans)] += project(
+            piece, thin
+        )
+    return norm, total
+
+
+def _project(box: np.ndarray, bases: Bases, measure: bool) -> tuple[float, np.ndarray]:
+    with np.errstate(invalid="ignore"):  # Cells that are not finite show in the norm.
+        box = box.astype(np.float64, copy=False)
+        return safe_norm(box) if measure else 0.0, project(box, bases)
 
 
 def project_box(box: np.ndarray, bases: Bases) -> Pieces:

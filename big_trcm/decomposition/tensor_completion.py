@@ -23,7 +23,7 @@ from big_trcm.decomposition.multilinear import (
     safe_norm,
 )
 from big_trcm.decomposition.projections import Pieces, Projections, read_projections
-from big_trcm.decomposition.truncation import lift
+from big_trcm.decomposition.truncation import feasible, lift, truncate
 from big_trcm.engine.boxes import Boxes
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.compiled import compiled
@@ -34,6 +34,7 @@ _SMALLEST_STEP = 1e-9
 # The gaps keep moving, so the steps within an iteration need not be exact.
 _INNER_RTOL = 0.1
 _MOST_CORE_STEPS = 10
+_WARM_UP = (0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +90,11 @@ def fit_gappy(
 
     fill = model = _constant(census)
     search.explore(read(fill))
+    # Weak components fitted at once would describe the crude fill, and can stay stuck there.
+    for share in _WARM_UP:
+        seen, lower = read(fill), feasible([math.ceil(share * count) for count in rank])
+        fill = model = lift(truncate(seen.core, lower, _INNER_RTOL), search.bases)
+        search.explore(seen)
     error, streak = math.inf, 0
     for n_iter in range(1, max_iter + 1):
         bases, sketches, seen = search.bases, search.sketches, read(fill)

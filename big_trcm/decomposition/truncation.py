@@ -18,14 +18,19 @@ _MOST_SWEEPS = 10
 
 
 def truncate(
-    core: np.ndarray, rank: Sequence[int], rtol: float, start: Sequence[np.ndarray] | None = None
+    core: np.ndarray,
+    rank: Sequence[int],
+    rtol: float,
+    start: Sequence[np.ndarray] = (),
+    total: float | None = None,
 ) -> Model:
     """HOOI from the factors ``start``, or else from sequential truncation.
 
-    It stops when a sweep removes less than ``rtol`` of the energy that is left out.
+    It stops when a sweep removes less than ``rtol`` of what is left of the ``total`` energy, by
+    default the core's own.
     """
     factors = list(start or _sequential(core, rank).factors)
-    total, kept = energy(core), energy(project(core, factors))
+    total, kept = total or energy(core), energy(project(core, factors))
     for _ in range(_MOST_SWEEPS):
         small = core
         for axis, count in enumerate(rank):

@@ -18,6 +18,7 @@ from big_trcm.data.results import Result
 from big_trcm.decomposition.fraa_completion import check_seed
 from big_trcm.decomposition.hooi import Fit, fit_complete
 from big_trcm.decomposition.multilinear import expand
+from big_trcm.decomposition.sequential import first_axis, fit_sequentially
 from big_trcm.decomposition.svd_labels import label_factor
 from big_trcm.decomposition.template import Template
 from big_trcm.decomposition.tensor_completion import fit_gappy, residual, take_census
@@ -132,8 +133,8 @@ def tucker(
 
     Notes
     -----
-    One pass sketches every axis, and each further pass is an iteration. Data with a clear low rank
-    takes three passes in all; data with gaps takes tens, over a decoded copy.
+    Data with a clear low rank takes three or four passes. Data with gaps takes tens, over a decoded
+    copy.
 
     Examples
     --------
@@ -152,7 +153,10 @@ def tucker(
     # The driver's own matrices are small, and BLAS threads would only compete with the tasks.
     with Engine(memory, scratch, progress) as engine, serial_blas():
         boxes, counts = boxes_of(engine, data.values), None
-        fit = fit_complete(engine, boxes, ranks, max_error, seed, rtol, max_iter)
+        if ranks and (axis := first_axis(data.shape, ranks)) is not None:
+            fit = fit_sequentially(engine, boxes, ranks, axis, seed, rtol, max_iter)
+        else:
+            fit = fit_complete(engine, boxes, ranks, max_error, seed, rtol, max_iter)
         if fit is None:
             census = take_census(engine, boxes)
             counts = census.counts

@@ -8,7 +8,7 @@ import xarray as xr
 import zarr
 
 import big_trcm as bt
-from big_trcm.decomposition import hooi
+from big_trcm.decomposition import hooi, sequential
 from tests.samples import hide
 
 
@@ -17,6 +17,14 @@ def tensor(shape=(30, 24, 20), rank=(4, 3, 5), noise=0.1, seed=0):
     factors = [rng.normal(size=pair) for pair in zip(shape, rank, strict=True)]
     signal = tensorly.tucker_to_tensor((rng.normal(size=rank), factors))
     return signal + noise * signal.std() * rng.normal(size=shape)
+
+
+@pytest.fixture(params=["sequential", "all axes at once"])
+def route(request, monkeypatch):
+    """Also runs a test the way that an array too large for sequential truncation goes."""
+    if request.param != "sequential":
+        monkeypatch.setattr(sequential, "_MOST_CELLS", 0)
+    return request.param
 
 
 def error_of(result, x):
@@ -34,7 +42,7 @@ def error_of(result, x):
         ((300, 4, 5), (6, 4, 5), 0.5),
     ],
 )
-def test_matches_tensorly_with_a_canonical_result(shape, rank, noise):
+def test_matches_tensorly_with_a_canonical_result(shape, rank, noise, route):
     x = tensor(shape, rank, noise)
     result = bt.tucker(x, rank)
     peer = tensorly.tucker_to_tensor(tensorly.decomposition.tucker(x, rank, tol=1e-10))
@@ -54,7 +62,7 @@ def test_a_matrix_gives_its_singular_values():
 
 @pytest.mark.parametrize("chunks", [(7, 24, 9), (1, 24, 20), (30, 1, 7), (16, 13, 11)])
 @pytest.mark.parametrize("gaps", [0, 0.2])
-def test_chunks_and_budget_do_not_matter(chunks, gaps):
+def test_chunks_and_budget_do_not_matter(chunks, gaps, route):
     x = hide(tensor(), gaps)
     chunked = bt.tucker(da.from_array(x, chunks), (4, 3, 5), memory="200kB")
     np.testing.assert_allclose(chunked.core, bt.tucker(x, (4, 3, 5)).core, atol=0.5)
@@ -70,8 +78,8 @@ def test_every_scheduler_and_store(scheduler, gaps, tmp_path):
         assert result.relative_error < 0.1
 
 
-@pytest.mark.parametrize(("memory", "n_reads"), [("200kB", 3), ("1GB", 1)])
-def test_reads(memory, n_reads):
+@pytest.mark.parametrize("memory", ["200kB", "1GB"])
+def test_reads(memory, route):
     reads = []
 
     def counted(block):
@@ -80,17 +88,18 @@ def test_reads(memory, n_reads):
 
     x = da.from_array(tensor(), 10).map_blocks(counted, meta=np.empty((0, 0, 0)))
     bt.tucker(x, (4, 3, 5), memory=memory)
+    n_reads = 1 if memory == "1GB" else 4 if route == "sequential" else 3
     assert len(reads) == n_reads * x.npartitions
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1e200])
 @pytest.mark.parametrize("gaps", [0, 0.2])
-def test_units_do_not_matter(unit, gaps):
+def test_units_do_not_matter(unit, gaps, route):
     x = hide(tensor(), gaps)
-    np.testing.assert_allclose(bt.tucker(x * unit, 3).core / unit, bt.tucker(x, 3).core, atol=0.5)
+    np.testing.assert_allclose(bt.tucker(x * unit, 4).core / unit, bt.tucker(x, 4).core, atol=0.5)
 
 
-def test_float32_with_an_offset_and_exact_data_report_their_true_error():
+def test_float32_with_an_offset_and_exact_data_report_their_true_error(route):
     x = (1e4 + tensor()).astype(np.float32)
     result = bt.tucker(x, (5, 4, 6))
     assert result.core.dtype == np.float32
@@ -113,6 +122,7 @@ def test_a_long_axis_is_sketched_to_the_same_error(monkeypatch):
     x = tensor((400, 14, 12), (4, 3, 3), 0.3)
     expected = [bt.tucker(each, (4, 3, 3)).relative_error for each in (x, hide(x))]
     monkeypatch.setattr(hooi, "_MOST_LINE_CELLS", 0)
+    monkeypatch.setattr(sequential, "_MOST_CELLS", 0)
     found = [bt.tucker(each, (4, 3, 3)).relative_error for each in (x, hide(x))]
     np.testing.assert_allclose(found, expected, rtol=1e-3)
     assert error_of(bt.tucker(x, max_error=0.2), x) <= 0.2
@@ -191,10 +201,12 @@ def test_any_slice_is_reconstructed(index, lazy):
         (np.zeros((9, 9, 9)), {"rank": 1}, "is zero"),
         (np.full((9, 9, 9), np.nan), {"rank": 1}, "Nothing is observed"),
         ([[1, np.inf], [np.nan, 2]], {"rank": 1}, "infinite"),
+        (np.where(tensor() > 9, np.inf, 1), {"rank": 4}, "infinite"),
+        (np.zeros((9, 9, 9)), {"rank": 4}, "is zero"),
         ([[1, np.inf], [-np.inf, 2]], {"rank": 1}, "infinite"),
     ],
 )
-def test_bad_input(x, options, message):
+def test_bad_input(x, options, message, route):
     with pytest.raises(ValueError, match=message):
         bt.tucker(x, **options)
 
@@ -205,6 +217,6 @@ def test_a_budget_too_small_is_refused_before_reading():
         bt.tucker(x, 5, memory="100MB")
 
 
-def test_stopping_short_warns():
+def test_stopping_short_warns(route):
     with pytest.warns(bt.ConvergenceWarning):
         assert not bt.tucker(tensor(noise=3), 6, max_iter=1).converged
