@@ -39,7 +39,7 @@ def one_answer(field: Field, source: Path) -> None:
     by_column = source.with_name("columns.zarr")
     values = zarr.open_array(source, mode="r")[:]
     zarr.create_array(by_column, data=values, chunks=(field.n_rows, 1), fill_value=np.nan)
-    quarter = max(values.nbytes // 4, 100_000_000)
+    quarter = max(values.nbytes // 4, 25_000_000)
     del values
     on_cluster = da.from_zarr(source.with_name("filled.zarr"), component="data")
     table(

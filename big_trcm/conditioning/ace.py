@@ -12,7 +12,7 @@ from big_trcm.conditioning.means import Mean
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.data.results import Result
+from big_trcm.data.results import Filled
 from big_trcm.data.survey import survey
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
@@ -21,18 +21,6 @@ from big_trcm.linalg.operators import Covariance
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
 from big_trcm.storage.output import Output
-
-
-@dataclass(frozen=True, eq=False)
-class Filled(Result):
-    """A result that holds filled data, and can stand in for it in numpy."""
-
-    main_array = "filled"
-
-    filled: Any
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(np.asarray(self.filled), dtype, copy=copy)
 
 
 @dataclass(frozen=True, eq=False)

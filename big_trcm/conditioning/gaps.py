@@ -8,6 +8,7 @@ rows and columns towards that point; conjugate gradients reach the same one in f
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from big_trcm.linalg.conjugate_gradients import Solution, conjugate_gradients
 from big_trcm.linalg.kronecker import precision_diagonal, solve_all
@@ -40,13 +41,11 @@ def solve_gaps(
         spread.ravel()[gaps] = values
         return solve_all(factors, spread).take(gaps)
 
-    weights = (1 / gap_precisions(factors[0].precision_diagonal(), factors[1:], gaps)).astype(
-        residuals.dtype
-    )
+    diagonal = gap_precisions(factors[0].precision_diagonal(), factors[1:], gaps, residuals.dtype)
     step = conjugate_gradients(
         multiply,
         -solve_all(factors, residuals).take(gaps),
-        lambda values: values * weights,
+        lambda values: values / diagonal,
         rtol=rtol,
         max_iter=max_iter,
     )
@@ -54,12 +53,15 @@ def solve_gaps(
 
 
 def gap_precisions(
-    row_precisions: np.ndarray, others: Sequence[Covariance], gaps: np.ndarray
+    row_precisions: np.ndarray,
+    others: Sequence[Covariance],
+    gaps: np.ndarray,
+    dtype: DTypeLike = float,
 ) -> np.ndarray:
     """The diagonal of the system, which is its preconditioner."""
-    column_precisions = precision_diagonal(others)
-    rows, columns = np.divmod(gaps, len(column_precisions))
-    return row_precisions[rows] * column_precisions[columns]
+    return np.outer(row_precisions.astype(dtype), precision_diagonal(others).astype(dtype)).take(
+        gaps
+    )
 
 
 def rows_are_independent(factors: Sequence[Covariance]) -> bool:
@@ -100,11 +102,11 @@ def solve_rows(
             weights = slab[sparse]
             solve_submatrices(covariance.matrix, ~holes[sparse], weights, sums[1])
             slab[sparse] = weights @ covariance.matrix
-        values.append(slab[holes])
+        values.append(slab[holes].astype(residuals.dtype))
     if uncertainty is not None:
         of_missing, of_observed = (upper + np.triu(upper, 1).T for upper in np.asarray(sums))
         uncertainty += of_missing
         if mostly_missing.any():
             matrix = covariance.matrix
             uncertainty += mostly_missing.sum() * matrix - matrix @ of_observed @ matrix
-    return np.concatenate(values).astype(residuals.dtype)
+    return np.concatenate(values)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import xarray as xr
 import zarr
 
@@ -50,6 +51,18 @@ class Result:
         )
         with Engine() as engine, output.open() as group:
             write_result(engine, self, group)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Filled(Result):
+    """A result that holds filled data, and can stand in for it in numpy."""
+
+    main_array = "filled"
+
+    filled: Any
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(np.asarray(self.filled), dtype, copy=copy)
 
 
 def write_result(engine: Engine, result: Result, group: zarr.Group) -> None:

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
+from big_trcm.engine.allocator import reused_memory
 from big_trcm.engine.handles import load
 from big_trcm.engine.threads import serial_blas
 
@@ -32,12 +34,13 @@ class _Call:
 
     kernel: Callable[..., Any]
     own: dict[int, Any]
-    slots: int
+    #: On a cluster, how many tasks a worker may run at once.
+    slots: int | None
 
     def __call__(self, *supplied: Any) -> Any:
         rest = iter(supplied)
         count = len(self.own) + len(supplied)
-        with _gate(self.slots), serial_blas():
+        with serial_blas(), nullcontext() if self.slots is None else _on_worker(self.slots):
             return self.kernel(
                 *(load(self.own[i] if i in self.own else next(rest)) for i in range(count))
             )
@@ -47,7 +50,7 @@ def build(
     kernel: Callable[..., T],
     tasks: Sequence[Arguments],
     combine: Callable[[T, T], T] | None,
-    slots: int,
+    slots: int | None,
 ) -> Graph:
     """A graph and its output keys: one for each task, or one in all if they are combined."""
     name = f"{getattr(kernel, '__name__', 'kernel').strip('_')}-{uuid.uuid4().hex}"
@@ -119,7 +122,13 @@ def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Itera
             client.cancel(futures)
 
 
+@contextmanager
+def _on_worker(slots: int) -> Iterator[None]:
+    with _gate(slots), reused_memory():
+        yield
+
+
 @functools.cache
 def _gate(slots: int) -> threading.Semaphore:
-    """Holds back a worker's spare threads when the budget has no room for them. Zero is open."""
-    return threading.Semaphore(slots or 2**30)
+    """Holds back a worker's spare threads when the budget has no room for them."""
+    return threading.Semaphore(slots)

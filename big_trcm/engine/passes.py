@@ -160,7 +160,7 @@ class Engine:
         while size < 8 * slots * self.plan.workers:
             size *= graphs.FAN_IN
         waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-        gate = slots if self.client and slots < self.plan.threads else 0
+        gate = slots if self.client else None
         built = (graphs.build(kernel, wave, combine, gate) for wave in waves)
         if self.client:
             return self._report(label, waves, graphs.run_on_cluster(self.client, built))

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from big_trcm.conditioning.ace import Filled
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.results import Filled
 from big_trcm.engine.passes import Engine
 from big_trcm.imputation.merging import filled_blocks
 from big_trcm.linalg.stopping import check_stopping

@@ -17,7 +17,7 @@ from big_trcm.models.grouping import group_rows
 from big_trcm.models.patch_steps import Shared
 from big_trcm.models.prepared import Prepared, patch_shape, prepare
 from big_trcm.models.request import Request
-from big_trcm.models.selection import ROUND_RTOL, Search, Trial
+from big_trcm.models.selection import ROUND_RTOL, USUAL_NEIGHBORS, Search, Trial
 from big_trcm.models.validation import Validation
 
 # The short side has more samples to learn a dense covariance from, so it wins a near tie.
@@ -90,6 +90,8 @@ def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray |
         return choice
     groups = None
     if len(data.blocks.rows) > 1:
+        # The driver holds every row's neighbors, so their number stays modest.
+        request = replace(request, n_neighbors=request.n_neighbors or USUAL_NEIGHBORS)
         grouping = group_rows(engine, data, request.seed)
         groups, rows = grouping.patches, grouping.clustered_sample
         sample = Validation.of(data, rows, take_rows(engine, data.blocks, rows), request.seed)

@@ -21,7 +21,8 @@ from big_trcm.models.patch_steps import Local, Shared, Sums, estimate_patch, fil
 
 T = TypeVar("T")
 
-_CELL_BYTES = 36
+_CELL_BYTES = 24
+_GAP_BYTES = 48
 _SQUARE_BYTES = 64
 
 
@@ -58,7 +59,9 @@ class State:
     solver: Solution | None = None
 
 
-def peak_bytes(n_rows: int, other_shape: Sequence[int], structures: Sequence[str]) -> int:
+def peak_bytes(
+    n_rows: int, other_shape: Sequence[int], structures: Sequence[str], share_missing: float
+) -> int:
     """What a step needs for one patch."""
     width = math.prod(other_shape)
     sides = [
@@ -69,7 +72,8 @@ def peak_bytes(n_rows: int, other_shape: Sequence[int], structures: Sequence[str
     if structures[0] == "l2":
         sides.append(min(n_rows, width))
     search = 2048 * n_rows if structures[0] == "neighbors" else 0
-    return _CELL_BYTES * n_rows * width + _SQUARE_BYTES * sum(side**2 for side in sides) + search
+    cells = int((_CELL_BYTES + _GAP_BYTES * share_missing) * n_rows * width)
+    return cells + _SQUARE_BYTES * sum(side**2 for side in sides) + search
 
 
 def begin(patches: Patches, shared: Shared | None = None) -> State:
@@ -189,7 +193,9 @@ def _sum_over(
     patches: Patches,
     settings: Settings,
 ) -> T:
-    needed = peak_bytes(max(patches.n_rows), patches.other_shape, settings.structures)
+    needed = peak_bytes(
+        max(patches.n_rows), patches.other_shape, settings.structures, patches.share_missing
+    )
     return engine.reduce(kernel, tasks, operator.add, label=label, peak_bytes=needed)
 
 

@@ -82,7 +82,7 @@ def estimate_patch(
     if local is None and settings.has_row_means:
         row_means = residuals @ (1 / level) / len(level)
     if row_means is not None:
-        residuals -= np.outer(row_means, level)
+        residuals -= _row_effects(row_means, level)
 
     if local is not None:
         factor = local.factor
@@ -125,11 +125,8 @@ def fill_patch(
     """Solve for the gaps, starting from ``values``."""
     gaps = np.flatnonzero(np.isnan(patch))
     residuals = _completed(patch, gaps, values, shared.mean)
-    rows, columns = np.divmod(gaps, len(level))
-    means = shared.mean[columns]
     if local.row_means is not None:
-        residuals -= np.outer(local.row_means, level)
-        means += local.row_means[rows] * level[columns]
+        residuals -= _row_effects(local.row_means, level)
 
     factors = [local.factor, *shared.factors]
     exact = with_uncertainty and rows_are_independent(factors)
@@ -142,14 +139,20 @@ def fill_patch(
         max_iter=_SOLVER_STEPS,
         uncertainty=uncertainty,
     )
-    kept = shelf.put((solution.value + means).astype(np.float32))
-    return Fills([solution.with_value(kept)], uncertainty)
+    values = solution.value + shared.mean.astype(np.float32)[gaps % len(level)]
+    if local.row_means is not None:
+        values += _row_effects(local.row_means, level).take(gaps)
+    return Fills([solution.with_value(shelf.put(values))], uncertainty)
 
 
 def anomalies(patch: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """The patch less its column and row means, with its gaps."""
     centered = patch - mean.astype(np.float32)
     return centered - np.nanmean(centered, axis=1, keepdims=True)
+
+
+def _row_effects(row_means: np.ndarray, level: np.ndarray) -> np.ndarray:
+    return np.outer(row_means.astype(np.float32), level.astype(np.float32))
 
 
 def _damped(factor: Covariance, settings: Settings) -> Covariance:

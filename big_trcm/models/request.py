@@ -80,10 +80,10 @@ class Request:
         ]
         return [*names, "damping"] if settings.structures == ("neighbors", "l2") else names
 
-    def peak_bytes(self, n_rows: int, n_columns: int) -> int:
+    def peak_bytes(self, n_rows: int, n_columns: int, share_missing: float = 0.0) -> int:
         """What the costliest candidate needs for a patch of this shape."""
         return max(
-            flipflop.peak_bytes(n_rows, [n_columns], [rows, columns])
+            flipflop.peak_bytes(n_rows, [n_columns], [rows, columns], share_missing)
             for rows in self.rows
             for columns in self.columns
         )

@@ -23,11 +23,11 @@ from big_trcm.models.validation import Validation
 
 #: The solver's tolerance in every round but the last, as the next round moves the fill anyway.
 ROUND_RTOL = 0.05
+USUAL_NEIGHBORS = 12
 
 _FIRST_FLOOR = 0.1
 _FIRM_FLOOR = 0.3
 _FIRST_RIDGE = 0.2
-_FIRST_NEIGHBORS = 12
 _STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0, "damping": 5.0}
 _LIMITS = {
     "penalty": (1e-14, 1e8),
@@ -71,7 +71,7 @@ class Search:
             ("identity", request.columns[0]),
             request.penalty or penalty_for_floor(_FIRST_FLOOR, n_rows),
             request.ridge or _FIRST_RIDGE,
-            request.n_neighbors or _FIRST_NEIGHBORS,
+            request.n_neighbors or USUAL_NEIGHBORS,
         )
         names = [name for name in request.rows if name in INDEPENDENT] or ["diagonal"]
         start = Trial(first, flipflop.begin(self.patches), math.inf)
@@ -188,7 +188,8 @@ class Search:
     def _each(
         self, run: Callable[[Trial, Settings], Trial], start: Trial, tried: Sequence[Settings]
     ) -> list[Trial]:
-        peak_bytes = self.request.peak_bytes(self.patches.n_rows[0], len(self.patches.level))
+        shape = self.patches.n_rows[0], len(self.patches.level)
+        peak_bytes = self.request.peak_bytes(*shape, self.patches.share_missing)
         tasks = [(start, settings) for settings in tried]
         return list(self.engine.map(run, tasks, label="choosing a model", peak_bytes=peak_bytes))
 

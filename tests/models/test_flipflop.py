@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -99,3 +101,24 @@ def test_the_covariance_has_the_data_units(rows, columns):
         np.diag(each.to_dense()) for each in (model.row_covariance, model.column_covariance)
     ]
     assert np.outer(*variances).mean() == pytest.approx(49, rel=0.12)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.8])
+@pytest.mark.parametrize(
+    "structures", [("identity", "l2"), ("neighbors", "l2"), ("l2", "diagonal")]
+)
+def test_a_step_stays_within_its_stated_memory(structures, share):
+    x = hide(low_rank(4000, 200), share).astype("f4")
+    patches = flipflop.Patches([x], [None], [4000], (200,), np.isnan(x).sum(), np.ones(200), 0)
+    engine, settings = Engine(), Settings(structures, 10.0, ridge=0.2, n_neighbors=12)
+
+    def step(state):
+        state = flipflop.estimate(engine, patches, state, settings)
+        return flipflop.fill(engine, patches, state, settings, rtol=0.05)
+
+    state = step(flipflop.begin(patches))
+    tracemalloc.start()
+    step(state)
+    peak = tracemalloc.get_traced_memory()[1] + x.nbytes
+    tracemalloc.stop()
+    assert peak <= flipflop.peak_bytes(4000, [200], structures, share)
