@@ -97,7 +97,9 @@ def in_memory(name, x, rank, repeats):
     # Each peer gets the memory order that it prefers, at no cost.
     run = functools.partial(by_tensorly, np.ascontiguousarray(x), rank)
     seconds, model = timed(run)
-    peers = {"tensorly": (run, [{"init": "random", "n_iter_max": n} for n in range(1, 13)])}
+    peers = {
+        "tensorly": (run, [{"init": "random", "tol": 0, "n_iter_max": n} for n in range(1, 13)])
+    }
     if x.size < 1e7:
         starts = [{"svd": "randomized_svd", "n_iter_max": n} for n in range(1, 13)]
         peers["tensorly, SVD start"] = run, starts

@@ -2,7 +2,7 @@
 
 A read projects the array on bases that are wider than the ranks. The best model within those
 bases is found in memory, and the next bases are its factors joined by the vectors that a plain
-HOOI step would move to. Since they contain the model, the error never rises.
+HOOI step would move to. Since they contain the model, the error cannot rise.
 """
 
 import math
@@ -163,6 +163,9 @@ def fit_complete(
         if remaining <= rtol or n_iter >= max_iter:
             assert search.model is not None
             return Fit(search.model, raw.norm, math.sqrt(left), remaining, n_iter)
+        if n_iter == 1 and max_error is None and not (was_sketched or search.is_sketched):
+            # Factors from a sketch are off in every direction, and not worth doubling the bases.
+            search.explore(seen)
 
 
 def share_of_error(gain: float, left: float) -> float:
