@@ -1,5 +1,6 @@
 """`conditional_mean`: filling gaps when the mean and the covariances are known."""
 
+import math
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from big_trcm.conditioning.blockwise import fill_blocks
 from big_trcm.conditioning.means import Mean
+from big_trcm.data.alignment import aligned_square, aligned_term
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
@@ -16,7 +18,7 @@ from big_trcm.data.results import Filled
 from big_trcm.data.survey import survey
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.checking import as_covariance
+from big_trcm.linalg.checking import as_covariance, in_safe_units
 from big_trcm.linalg.operators import Covariance
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
@@ -72,7 +74,8 @@ def conditional_mean(
         One for each axis of ``x``; or two, for the rows and the columns that ``dim`` defines.
     mean : number, array, or tuple of these
         Broadcast against ``x``. A tuple is added up, as in ``(row_means[:, None],
-        column_means)``. A gap whose mean is NaN stays NaN.
+        column_means)``. A gap whose mean is NaN stays NaN. Labelled means and covariances are
+        matched to the data by label.
     dim : name, number, or list of these, optional
         The axes that form the columns, when two covariances describe more than two axes.
     rtol, max_iter
@@ -100,9 +103,10 @@ def conditional_mean(
     data = as_labelled(x, variable=variable)
     output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
     layout, factors = _arrange(data, (row_covariance, column_covariance, *more_covariances), dim)
+    terms = mean if isinstance(mean, tuple) else (mean,)
+    known_mean = Mean.of([aligned_term(term, data, "mean") for term in terms], layout)
     with Engine(memory, scratch, progress) as engine:
         blocks = row_blocks(engine, data.values, layout, data.dtype)
-        known_mean = Mean.of(mean, layout)
         n_gaps = survey(engine, blocks).n_missing
         solution = fill_blocks(
             engine, blocks, n_gaps, known_mean, factors, rtol=rtol, max_iter=max_iter
@@ -112,17 +116,22 @@ def conditional_mean(
         warn_unconverged("The solver", solution.n_iter, solution.relative_residual, rtol, 2)
     return ConditionalMean(
         filled, solution.converged, solution.n_iter, solution.relative_residual, engine.n_passes
-    )
+    ).read_from(data.sources)
 
 
 def _arrange(x: Labelled, given: Sequence[Any], dim: Dim) -> tuple[Layout, list[Covariance]]:
     """Check the covariances, and put the longest axis first, as that is cut into blocks."""
+
+    def checked(value: Any, axes: tuple[int, ...], name: str) -> Covariance:
+        size = math.prod(x.shape[axis] for axis in axes)
+        return in_safe_units(as_covariance(aligned_square(value, x, axes, name), size, name))
+
     if len(given) == 2:
         layout = matrix_layout(x, dim)
         n_rows, n_columns = layout.matrix_shape
         factors = [
-            as_covariance(given[0], n_rows, "row_covariance"),
-            as_covariance(given[1], n_columns, "column_covariance"),
+            checked(given[0], layout.row_axes, "row_covariance"),
+            checked(given[1], layout.column_axes, "column_covariance"),
         ]
         return (layout, factors) if n_rows >= n_columns else (layout.transposed, factors[::-1])
     if len(given) != len(x.shape) or dim is not None:
@@ -133,7 +142,7 @@ def _arrange(x: Labelled, given: Sequence[Any], dim: Dim) -> tuple[Layout, list[
     longest = int(np.argmax(x.shape))
     others = tuple(axis for axis in range(len(given)) if axis != longest)
     factors = [
-        as_covariance(given[axis], x.shape[axis], f"The covariance of axis {axis}")
+        checked(given[axis], (axis,), f"The covariance of axis {axis}")
         for axis in (longest, *others)
     ]
     return Layout(x.shape, (longest,), others), factors

@@ -1,5 +1,6 @@
 """A known mean as a sum of arrays that broadcast against the data, never formed in full."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,10 @@ class Mean:
     terms: list[np.ndarray]
 
     @classmethod
-    def of(cls, mean: Any, layout: Layout) -> "Mean":
-        """From a number, an array, or a tuple of them."""
+    def of(cls, means: Sequence[Any], layout: Layout) -> "Mean":
+        """From numbers and arrays."""
         terms = []
-        for given in mean if isinstance(mean, tuple) else (mean,):
+        for given in means:
             term = np.asarray(given)
             shape = (1,) * (len(layout.shape) - term.ndim) + term.shape
             if (

@@ -18,7 +18,7 @@ def deliver(
     """Write to ``output``; or return an array in memory if it is small or the input was there,
     and else a lazy one over scratch."""
     if output is not None:
-        return write_labelled(engine, x, to_lazy(engine, blocks, layout), output)
+        return write_labelled(engine, x, to_lazy(engine, blocks, layout, for_user=False), output)
     nbytes = blocks.shape[0] * blocks.shape[1] * blocks.dtype.itemsize
     if engine.fits(nbytes) or _is_in_memory(x.values):
         return x.wrap(to_numpy(engine, blocks, layout))

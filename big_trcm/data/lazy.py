@@ -36,12 +36,13 @@ def sources_of(array: Any) -> tuple[str, ...]:
 
 
 def _zarr_arrays(array: da.Array) -> Iterator[zarr.Array]:
-    # `from_array`, which Dask's and xarray's openers end in, gives its source a layer of its own.
+    # `from_array`, which Dask's and xarray's openers end in, gives its source a layer of its own,
+    # or with `inline_array` makes it an argument of every task.
     for name, layer in array.dask.layers.items():
-        if str(name).startswith("original-"):
-            source = layer.get(name)
-            while hasattr(source, "array"):  # xarray's indexing and decoding wrappers
-                source = source.array
+        inlined = [argument for argument, _ in getattr(layer, "indices", ())]
+        for source in [layer.get(name)] if str(name).startswith("original-") else inlined:
+            while hasattr(source, "array"):
+                source = source.array  # xarray's indexing and decoding wrappers
             if hasattr(source, "get_array"):
                 source = source.get_array()
             if isinstance(source, zarr.Array):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -29,6 +29,13 @@ class Result:
     #: The field that `open_array` opens in a saved result that has several arrays.
     main_array: ClassVar[str | None] = None
 
+    _inputs: ClassVar[tuple[str, ...]] = ()
+
+    def read_from(self, sources: tuple[str, ...]) -> Self:
+        """Note the stores that this was computed from, so that `save` never replaces them."""
+        object.__setattr__(self, "_inputs", sources)
+        return self
+
     def save(
         self, location: Location, *, overwrite: bool = False, storage_options: StorageOptions = None
     ) -> None:
@@ -41,7 +48,7 @@ class Result:
         location : path or URL
             Where to write.
         overwrite : bool
-            Whether to replace a Zarr store that is there. One that this result reads from is
+            Whether to replace a Zarr store that is there. One that this result came from is
             never replaced.
         storage_options : mapping, optional
             Passed to the fsspec file system of a URL.
@@ -123,6 +130,6 @@ def _sources(value: Any) -> Iterator[str]:
         parts = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
     elif isinstance(value, Mapping | tuple | list):
         parts = value.values() if isinstance(value, Mapping) else value
-    yield from sources_of(value)
+    yield from value._inputs if isinstance(value, Result) else sources_of(value)
     for part in parts:
         yield from _sources(part)

@@ -14,6 +14,7 @@ from dask.utils import format_bytes
 
 from big_trcm.engine.blocks import RowBlocks, Tiles, index_dtype, regroup, split_rows
 from big_trcm.engine.handles import Deferred, Handle, Shelf, defer, load
+from big_trcm.engine.lifetime import Anchor
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.reading import read_box, stored_source
@@ -116,24 +117,27 @@ def to_numpy(engine: Engine, blocks: RowBlocks, layout: Layout) -> np.ndarray:
     return layout.unfold(matrix, layout.row_shape)
 
 
-def to_lazy(engine: Engine, blocks: RowBlocks, layout: Layout) -> da.Array:
+def to_lazy(
+    engine: Engine, blocks: RowBlocks, layout: Layout, *, for_user: bool = True
+) -> da.Array:
     """The blocks as a Dask array with regular chunks, which keeps its own scratch alive."""
     edges = _whole_row_edges(layout, engine.plan.block_bytes // blocks.dtype.itemsize)
     cuts = _cuts(edges, layout.row_axes)
     boxes = regroup(engine, blocks, [_numbers(cut, layout.row_shape) for cut in cuts])
     name = f"blocks-{uuid.uuid4().hex}"
-    graph: dict[Any, Any] = {f"{name}-scratch": DataNode(f"{name}-scratch", boxes.shelves)}
+    anchor = Anchor(boxes.shelves, engine.client if for_user else None)
+    graph: dict[Any, Any] = {anchor.key: DataNode(anchor.key, anchor)}
     positions = itertools.product(*(range(len(edges[axis]) - 1) for axis in layout.row_axes))
     for position, cut, handle in zip(positions, cuts, boxes.handles, strict=True):
         index = dict(zip(layout.row_axes, position, strict=True))
         key = (name, *(index.get(axis, 0) for axis in range(len(edges))))
         piece = Deferred(layout.unfold, (handle, tuple(part.stop - part.start for part in cut)))
-        graph[key] = Task(key, _read_piece, piece, TaskRef(f"{name}-scratch"))
+        graph[key] = Task(key, _read_piece, piece, TaskRef(anchor.key))
     chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in edges)
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(edges), blocks.dtype))
 
 
-def _read_piece(piece: Handle, _keep_alive: tuple[Shelf, ...]) -> np.ndarray:
+def _read_piece(piece: Handle, _keep_alive: Anchor) -> np.ndarray:
     return load(piece)
 
 

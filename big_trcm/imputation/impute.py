@@ -126,6 +126,7 @@ def impute(
         Picks the sample and the held-out cells.
     rtol : float
         The relative change in the covariances, or the solver's residual, at which to stop.
+        Anything below 1e-5 counts as that.
     max_iter : int
         The most iterations over the whole data.
     progress : bool, optional

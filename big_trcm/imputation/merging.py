@@ -31,7 +31,8 @@ def _merge(
     missing = np.isnan(raw)
     rows, kept = np.nonzero(missing[:, scaling.columns])
     columns = scaling.columns[kept]
-    fills = scaling.center[kept] + scaling.scale[kept] * values + scaling.row_offsets(raw)[rows]
+    origins, scales = scaling.cell_terms(raw, rows, kept)
+    fills = origins + scales * values
 
     first = raw[np.arange(len(raw)), missing.argmin(axis=1)]
     n_observed = raw.shape[1] - missing.sum(axis=1)

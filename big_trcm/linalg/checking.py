@@ -1,5 +1,6 @@
 """Turning what a user gives as a covariance into an operator that is safe to use."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,19 @@ def as_covariance(value: Any, size: int, name: str) -> Covariance:
             "thresholded, add a small multiple of the identity to it."
         ) from error
     return operator
+
+
+def in_safe_units(covariance: Covariance) -> Covariance:
+    """A multiple of the covariance, so far from overflow that products of several are too.
+
+    Independent groups may get different multiples. A conditional mean is the same for any.
+    """
+    if isinstance(covariance, BlockDiagonal):
+        return replace(covariance, blocks=tuple(map(in_safe_units, covariance.blocks)))
+    log_variance = covariance.log_determinant() / covariance.size
+    if abs(log_variance) < 30:
+        return covariance
+    return covariance.scaled(np.full(covariance.size, np.exp(-log_variance / 2)))
 
 
 def _from_matrix(value: Any, name: str) -> Covariance:

@@ -1,5 +1,6 @@
 """The options that stop an iteration, and what is said when it stops short."""
 
+import math
 import warnings
 from numbers import Integral, Real
 
@@ -16,9 +17,11 @@ def check_stopping(rtol: float, max_iter: int) -> None:
 
 
 def warn_unconverged(job: str, n_iter: int, reached: float, rtol: float, stacklevel: int) -> None:
+    """``reached`` is infinite if the job had more steps to take, whatever its error."""
+    short = f"at a relative error of {reached:.2g}, short of rtol={rtol:g}. Raise max_iter or rtol"
     warnings.warn(
-        f"{job} stopped after {n_iter} iterations at a relative error of {reached:.2g}, short of "
-        f"rtol={rtol:g}. Raise max_iter or rtol.",
+        f"{job} stopped after {n_iter} iterations "
+        f"{'with more to do. Raise max_iter' if reached == math.inf else short}.",
         ConvergenceWarning,
         stacklevel=stacklevel + 1,
     )

@@ -26,29 +26,28 @@ def assemble(engine: Engine, fit: Fit, layout: Layout) -> tuple[Side, Side]:
     blocks, state, scaling = fit.data.blocks, fit.state, fit.data.scaling
     n_rows, n_columns = blocks.shape
 
-    row_mean = np.full(n_rows, np.nan)
+    offsets, sizes = np.zeros(n_rows), np.ones(n_rows)
+    if scaling.row_share or scaling.by_row:
+        for rows, terms in blocks.map(
+            engine, scaling.row_terms, label="averaging rows", cell_bytes=40
+        ):
+            offsets[rows], sizes[rows] = terms
+    row_mean, row_factors = np.full(n_rows, np.nan), []
     for rows, local in zip(blocks.rows, state.patches, strict=True):
-        row_mean[rows] = (
-            0 if local.row_means is None else local.row_means * np.median(scaling.scale)
-        )
-    if scaling.row_share:
-        offsets = blocks.map(engine, scaling.row_offsets, label="averaging rows", cell_bytes=32)
-        for rows, offset in offsets:
-            row_mean[rows] += offset
+        fitted = 0 if local.row_means is None else local.row_means * np.median(scaling.scale)
+        row_mean[rows] = offsets[rows] + sizes[rows] * fitted
+        row_factors.append(local.factor.scaled(sizes[rows]) if scaling.by_row else local.factor)
     column_mean = np.full(n_columns, np.nan)
     column_mean[scaling.columns] = scaling.center + scaling.scale * state.shared.mean
 
     # The columns carry the units, as the rows may be too many to copy.
     with np.errstate(over="ignore", under="ignore"):
         column_factor = state.shared.factors[0].scaled(scaling.scale * np.sqrt(state.variance))
-    row_factors = [local.factor for local in state.patches]
+    first, second = fit.settings.structures
+    first = "diagonal" if scaling.by_row and first == "identity" else first
     sides = (
-        Side(fit.settings.structures[0], row_mean, _joined(n_rows, blocks.rows, row_factors)),
-        Side(
-            fit.settings.structures[1],
-            column_mean,
-            _joined(n_columns, [scaling.columns], [column_factor]),
-        ),
+        Side(first, row_mean, _joined(n_rows, blocks.rows, row_factors)),
+        Side(second, column_mean, _joined(n_columns, [scaling.columns], [column_factor])),
     )
     return sides if fit.data.layout == layout else (sides[1], sides[0])
 

@@ -22,6 +22,8 @@ from big_trcm.models.validation import Validation
 
 # The short side has more samples to learn a dense covariance from, so it wins a near tie.
 _TURNED_MUST_REACH = 0.99
+# Patches are float32.
+_FINEST_RTOL = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +74,10 @@ def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Re
         job = f"fitting {size:,} lines of {width:,} cells at a time"
         engine.plan.concurrency(narrowed.peak_bytes(size, width), job)
         engine.check_scratch(2 * math.prod(x.shape) * x.dtype.itemsize)
-        data = prepare(engine, x, turned, size, request.seed)
+        data = prepare(engine, x, turned, size, narrowed)
         choices.append(_choose(engine, data, narrowed, choices[0].held.T if choices else None))
-        if (data.scaling.level != 1).any():
-            break  # Only columns can each have their own units.
+        if data.scaling.by_row or (data.scaling.level != 1).any():
+            break  # The largest lines alone would decide between the two ways.
     usual, other = choices[0], choices[-1]
     return other if other.validation_rmse < _TURNED_MUST_REACH * usual.validation_rmse else usual
 
@@ -103,11 +105,11 @@ def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray |
 
 def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> Fit:
     patches, settings = choice.data.patches(choice.request.seed), choice.winner.settings
-    rounds = _rounds(choice)[:max_iter]
+    rounds, rtol = _rounds(choice), max(rtol, _FINEST_RTOL)
     state = flipflop.begin(patches, choice.start)
     state = flipflop.fill(engine, patches, state, settings, rtol, with_uncertainty=not rounds)
     if rounds:
-        for n_iter, settings in enumerate(rounds, start=1):
+        for n_iter, settings in enumerate(rounds[:max_iter], start=1):
             # Only the fills are carried over, so the driver need not hold two sets of factors.
             state = flipflop.without_factors(state)
             state = flipflop.estimate(engine, patches, state, settings)
@@ -115,6 +117,8 @@ def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> 
             tolerance = rtol / 10 if n_iter == len(rounds) else ROUND_RTOL
             state = flipflop.fill(engine, patches, state, settings, tolerance)
         error = state.solver.relative_residual if state.solver else 0.0
+        if n_iter < len(rounds):
+            error = math.inf
     else:
         enough = _validated_iterations(choice)
         state, n_iter, error = flipflop.converge(

@@ -38,6 +38,8 @@ class Patches:
     #: What a unit row mean adds to each cell of a row, once standardized.
     level: np.ndarray
     seed: int
+    #: Whether to fit a mean to each cell of a row.
+    has_mean: bool = True
 
     @property
     def share_missing(self) -> float:
@@ -71,9 +73,9 @@ def peak_bytes(
     ]
     if structures[0] == "l2":
         sides.append(min(n_rows, width))
-    search = 2048 * n_rows if structures[0] == "neighbors" else 0
+    local = {"neighbors": 2048 * n_rows, "l2": 32 * n_rows * width}.get(structures[0], 0)
     cells = int((_CELL_BYTES + _GAP_BYTES * share_missing) * n_rows * width)
-    return cells + _SQUARE_BYTES * sum(side**2 for side in sides) + search
+    return cells + _SQUARE_BYTES * sum(side**2 for side in sides) + local
 
 
 def begin(patches: Patches, shared: Shared | None = None) -> State:
@@ -112,6 +114,8 @@ def estimate(
             )
         ]
         sums = _sum_over(engine, estimate_patch, tasks, "estimating covariances", patches, settings)
+        if not patches.has_mean:
+            sums = replace(sums, mean_shift=0 * sums.mean_shift)
         state = _updated(state, sums, settings, axis, push)
     return state
 

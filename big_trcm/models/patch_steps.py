@@ -173,7 +173,7 @@ def _completed(
         residuals.ravel()[gaps] = 0
         rows = gaps // len(mean)
         n_observed = len(mean) - np.bincount(rows, minlength=len(patch))
-        residuals.ravel()[gaps] = (residuals.sum(axis=1) / n_observed)[rows]
+        residuals.ravel()[gaps] = (residuals.sum(axis=1) / n_observed * (n_observed > 1))[rows]
     return residuals
 
 

@@ -9,10 +9,11 @@ from big_trcm.data.inputs import Labelled
 from big_trcm.data.matrix import Positions, row_positions
 from big_trcm.data.survey import Survey, survey
 from big_trcm.engine.blocks import RowBlocks, index_dtype, regroup, split_rows, take_rows
-from big_trcm.engine.handles import defer
+from big_trcm.engine.handles import Handle, defer
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.models.flipflop import Patches
+from big_trcm.models.request import Request
 from big_trcm.models.scaling import Scaling
 
 
@@ -38,14 +39,22 @@ class Prepared:
         return replace(self, blocks=regroup(engine, self.blocks, groups))
 
     def patches(self, seed: int) -> Patches:
+        handles = [defer(self.scaling.standardize, handle) for handle in self.blocks.handles]
+        return self.as_patches(handles, self.blocks.rows, self.n_gaps, seed)
+
+    def as_patches(
+        self, handles: Sequence[Handle], groups: Sequence[np.ndarray], n_gaps: int, seed: int
+    ) -> Patches:
+        """From standardized blocks that hold these groups of rows."""
         return Patches(
-            [defer(self.scaling.standardize, handle) for handle in self.blocks.handles],
-            [self.positions[rows] for rows in self.blocks.rows],
-            [len(rows) for rows in self.blocks.rows],
+            handles,
+            [self.positions[rows] for rows in groups],
+            [len(rows) for rows in groups],
             (len(self.scaling.columns),),
-            self.n_gaps,
+            n_gaps,
             self.scaling.level,
             seed,
+            has_mean=not self.scaling.by_row,
         )
 
 
@@ -56,14 +65,15 @@ def patch_shape(layout: Layout) -> tuple[int, int]:
     return min(n_rows, most), n_columns
 
 
-def prepare(engine: Engine, x: Labelled, layout: Layout, size: int, seed: int) -> Prepared:
+def prepare(engine: Engine, x: Labelled, layout: Layout, size: int, request: Request) -> Prepared:
     """Read the input twice, and keep it in patches of at most ``size`` consecutive rows."""
     blocks = row_blocks(engine, x.values, layout, x.dtype)
     found = survey(engine, blocks)
     rows = np.flatnonzero(found.row_counts).astype(index_dtype(blocks.shape[0]))
     blocks = regroup(engine, blocks, split_rows(rows, size))
-    rng = np.random.default_rng([seed, 0])
+    rng = np.random.default_rng([request.seed, 0])
     sample_rows = np.sort(rng.choice(rows, min(len(rows), size), replace=False))
     sample = take_rows(engine, blocks, sample_rows)
-    positions, scaling = row_positions(x, layout), Scaling.learn(sample, found)
+    scaling = Scaling.learn(sample, found, allow_by_row=request.lets_row_variances_differ)
+    positions = row_positions(x, layout)
     return Prepared(layout, blocks, rows, found, positions, sample_rows, sample, scaling)

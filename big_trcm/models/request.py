@@ -38,6 +38,10 @@ class Request:
             int(seed),
         )
 
+    @property
+    def lets_row_variances_differ(self) -> bool:
+        return "diagonal" in self.rows or "neighbors" in self.rows
+
     def orientations(self, shape: tuple[int, int]) -> list[tuple[bool, "Request"]]:
         """Whether to transpose, and the request then. Rows are the side that is cut into patches.
 

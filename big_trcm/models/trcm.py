@@ -37,8 +37,8 @@ class TRCM(Result):
     row_covariance, column_covariance : Covariance
         Operators. A line with no data is independent of the rest.
     row_labels, column_labels : pandas.Index
-    shape, column_axes : tuple of int
-        The shape of the data, and which of its axes form the columns.
+    shape, dims, column_axes : tuple
+        The shape and the axes of the data, and which of its axes form the columns.
     penalty, ridge, n_neighbors
         The settings of the last iteration; None where no structure uses one.
     validation_rmse : float
@@ -57,6 +57,7 @@ class TRCM(Result):
     row_labels: pd.Index
     column_labels: pd.Index
     shape: tuple[int, ...]
+    dims: tuple[str, ...]
     column_axes: tuple[int, ...]
     penalty: float | None
     ridge: float | None
@@ -91,6 +92,11 @@ class TRCM(Result):
         Lines that had no data stay as they are. ``options`` go to `conditional_mean`.
         """
         data = as_labelled(x, variable=variable)
+        dims = tuple(map(str, data.dims))
+        if dims != self.dims and sorted(dims) == sorted(self.dims):
+            raise ValueError(
+                f"The data has the axes {dims}; transpose it to {self.dims}, as fitted."
+            )
         if data.shape != self.shape:
             raise ValueError(
                 f"The data has shape {data.shape}, but the model was fitted to {self.shape}. "
@@ -174,7 +180,7 @@ def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: flo
     if fitted.shortfall is not None:
         warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
     has_neighbors = "neighbors" in settings.structures
-    return TRCM(
+    model = TRCM(
         rows=rows.structure,
         columns=columns.structure,
         row_mean=rows.mean,
@@ -184,6 +190,7 @@ def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: flo
         row_labels=x.labels(layout.row_axes),
         column_labels=x.labels(layout.column_axes),
         shape=x.shape,
+        dims=tuple(map(str, x.dims)),
         column_axes=layout.column_axes,
         penalty=settings.penalty if "l2" in settings.structures else None,
         ridge=settings.ridge if has_neighbors else None,
@@ -194,3 +201,4 @@ def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: flo
         n_iter=fitted.n_iter,
         n_passes=engine.n_passes,
     )
+    return model.read_from(x.sources)

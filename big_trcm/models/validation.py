@@ -38,14 +38,12 @@ class Validation:
         hidden = raw.copy()
         hidden[cells] = np.nan
         patch = scaling.standardize(hidden)
-        truth = raw[cells] - scaling.center[columns] - scaling.row_offsets(hidden)[lines]
+        origins, scales = scaling.cell_terms(hidden, lines, columns)
 
-        missing, scales = np.isnan(patch), scaling.scale[columns]
-        shape = [len(patch)], patch.shape[1:]
-        patches = Patches(
-            [patch], [data.positions[rows]], *shape, missing.sum(), scaling.level, seed
-        )
-        return cls(patches, held, np.flatnonzero(held[missing]), truth / scales, scales)
+        missing = np.isnan(patch)
+        patches = data.as_patches([patch], [rows], int(missing.sum()), seed)
+        truth = (raw[cells] - origins) / scales
+        return cls(patches, held, np.flatnonzero(held[missing]), truth, scales)
 
     def error(self, state: State) -> float:
         """The standardized error, in which columns in different units count alike."""

@@ -2,6 +2,7 @@ import itertools
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -66,6 +67,26 @@ def test_complete_data_comes_back_as_it_is(memory):
     x = np.nan_to_num(X)
     result = bt.conditional_mean(x, autoregressive(23, 0.5), np.eye(7), memory=memory)
     assert_array_equal(result.filled, x)
+
+
+def test_labelled_arguments_are_matched_by_label():
+    labels, covariance, means = list("abcdefg"), operator_and_matrix("dense", 7)[1], np.arange(7.0)
+    x = pd.DataFrame(X[5:12], columns=labels)
+    expected = dense_conditional_mean(x.values, [np.eye(7), covariance], means[:, None])
+    reversed_covariance = pd.DataFrame(covariance, labels, labels).iloc[::-1, ::-1]
+    by_row = pd.Series(means)[::-1]
+    assert_allclose(bt.conditional_mean(x, np.eye(7), reversed_covariance, mean=by_row), expected)
+    array, by_row = xr.DataArray(x, dims=("i", "j")), xr.DataArray(means, dims="i")
+    assert_allclose(bt.conditional_mean(array, np.eye(7), covariance, mean=by_row), expected)
+    with pytest.raises(ValueError, match="does not match"):
+        bt.conditional_mean(x.add_prefix("x"), np.eye(7), reversed_covariance)
+
+
+@pytest.mark.parametrize("unit", [1e-100, 1e100])
+def test_units_do_not_matter(unit):
+    matrices = autoregressive(23, 0.7), autoregressive(7, 0.5)
+    result = bt.conditional_mean(X * unit, *(matrix * unit**2 for matrix in matrices))
+    assert_allclose(result.filled / unit, dense_conditional_mean(X, matrices), atol=1e-7)
 
 
 def test_stopping_short_is_reported():

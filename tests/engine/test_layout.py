@@ -1,4 +1,5 @@
 import gc
+import time
 
 import dask.array as da
 import numpy as np
@@ -76,6 +77,22 @@ def test_scratch_lives_as_long_as_anything_refers_to_it(tmp_path):
     assert derived.sum().compute() == 100 * 50 * 2
     del derived
     gc.collect()
+    assert not any(tmp_path.iterdir())
+
+
+def test_scratch_outlives_the_graph_for_as_long_as_the_cluster_needs_it(cluster, tmp_path):
+    def slow(block):
+        time.sleep(0.4)
+        return block
+
+    layout, engine = Layout((400, 50), (0,), (1,)), Engine("200kB", tmp_path)
+    lazy = to_lazy(engine, row_blocks(engine, np.ones((400, 50)), layout, FLOAT), layout)
+    lazy = lazy.map_blocks(slow, meta=lazy._meta).persist()
+    gc.collect()
+    assert lazy.sum().compute() == 400 * 50
+    del lazy
+    for _ in range(200):
+        time.sleep(0.1 * any(tmp_path.iterdir()))
     assert not any(tmp_path.iterdir())
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
+from sklearn.datasets import load_breast_cancer
 from sklearn.impute import KNNImputer
 
 import big_trcm as bt
@@ -119,6 +120,9 @@ def test_the_model_refuses_other_labels_or_shapes():
         model.impute(frame.iloc[:, ::-1])
     with pytest.raises(ValueError, match=r"fitted to \(300, 12\)"):
         model.impute(X[:5])
+    square = xr.DataArray(X[:12], dims=("site", "time"))
+    with pytest.raises(ValueError, match="transpose it"):
+        bt.fit_trcm(square).impute(square.T)
 
 
 @pytest.mark.parametrize(
@@ -161,9 +165,10 @@ def test_huge_offsets_of_single_lines_cost_no_more_than_modest_ones(axis):
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_lines_in_different_units(reference, axis):
-    scales = np.expand_dims(np.geomspace(0.03, 30, X.shape[axis]), 1 - axis)
+    scales = np.expand_dims(np.geomspace(1e-3, 1e3, X.shape[axis]), 1 - axis)
     done = bt.impute(X * scales)
-    assert rmse(done.filled / scales, TRUTH, X) < 1.15 * rmse(reference, TRUTH, X)
+    assert_allclose(done.model.impute(X * scales).filled / scales, done.filled / scales, atol=0.05)
+    assert rmse(done.filled / scales, TRUTH, X) < 1.2 * rmse(reference, TRUTH, X)
 
 
 @pytest.mark.parametrize(("dtype", "result"), [("i2", "f4"), ("u4", "f8"), ("f2", "f4")])
@@ -173,6 +178,39 @@ def test_narrow_and_integer_types(dtype, result):
     assert done.filled.dtype == result
     assert_array_equal(done.filled[~np.isnan(X)], truth[~np.isnan(X)])
     assert rmse(done, truth, X) < 50 * 0.45
+
+
+def test_a_wide_table_keeps_the_units_of_its_features():
+    truth = load_breast_cancer().data[:25]
+    x = hide(truth, 0.3)
+    assert rmse(bt.impute(x).filled / truth.std(axis=0), truth / truth.std(axis=0), x) < 0.7
+
+
+@pytest.mark.usefixtures("small_patches")
+def test_a_column_too_rare_for_the_sample_keeps_its_units():
+    truth = low_rank(20_000, 6)
+    truth[:, 5] = truth[:, 0] / 1000
+    x = hide(truth, 0.05)
+    x[12:, 5] = np.nan
+    assert (
+        rmse(bt.impute(x, rows="diagonal").filled[:, 5], truth[:, 5], x[:, 5])
+        < 3 * truth[:, 5].std()
+    )
+
+
+@pytest.mark.parametrize("outlier", [1e4, 1e8, 1e13])
+def test_an_outlier_does_not_stop_the_fit(outlier):
+    assert np.isfinite(bt.impute(np.where(np.nanmax(X) == X, outlier, X)).filled).all()
+
+
+def test_rows_of_one_cell_get_column_means():
+    truth = low_rank(500, 10) + np.arange(10)
+    x = np.where(np.arange(500)[:, None] % 10 == np.arange(10), truth, np.nan)
+    assert_allclose(
+        bt.impute(x).filled[np.isnan(x)],
+        (0 * truth + np.nanmean(x, axis=0))[np.isnan(x)],
+        atol=0.05,
+    )
 
 
 def test_constant_lines_stay_constant():
@@ -263,6 +301,8 @@ def test_stopping_short_is_reported():
     with pytest.warns(bt.ConvergenceWarning, match="after 1 iterations"):
         done = bt.impute(X, rows="identity", rtol=1e-6, max_iter=1)
     assert not done.converged
+    with pytest.warns(bt.ConvergenceWarning, match="more to do"):
+        assert not bt.impute(hide(smooth_field(20, 30)), dim=2, max_iter=1).converged
 
 
 @pytest.mark.parametrize(
@@ -270,6 +310,7 @@ def test_stopping_short_is_reported():
     [
         (np.where(X > 4, np.inf, X), {}, ValueError, "infinite"),
         (np.where(X > 4, -np.inf, X), {}, ValueError, "infinite"),
+        (np.where(np.nanmax(X) == X, 9.96921e36, X), {}, ValueError, "missing_value"),
         (X.astype(str), {}, TypeError, "text"),
         (X.astype(complex), {}, TypeError, "complex"),
         (X[:0], {}, ValueError, "empty"),
@@ -298,7 +339,10 @@ def test_an_output_never_replaces_the_input_or_anything_unasked(tmp_path):
         zarr.create_array(path, data=X, fill_value=np.nan)
     with pytest.raises(FileExistsError):
         bt.impute(source, out=other)
-    for x in (source, bt.open_array(source) + 1):
+    with pytest.raises(ValueError, match="input"):
+        bt.impute(source).save(source, overwrite=True)
+    inlined = da.from_array(zarr.open_array(source, mode="r"), inline_array=True)
+    for x in (source, bt.open_array(source) + 1, inlined):
         with pytest.raises(ValueError, match="input"):
             bt.impute(x, out=source, overwrite=True)
     for path in (source, other):
