@@ -36,17 +36,27 @@ def survey(engine: Engine, blocks: RowBlocks) -> Survey:
         row_counts[rows] = found.row_counts
         counts += found.column_counts
         lowest, highest = np.minimum(lowest, found.lowest), np.maximum(highest, found.highest)
-        if np.isneginf(lowest).any() or np.isposinf(highest).any():
-            raise ValueError(
-                "The data holds infinite values, but only finite numbers and NaN are allowed. "
-                "If they mark gaps, replace them with NaN."
-            )
+        check_finite(max(-lowest.min(), highest.max()))
+    check_observed(counts)
+    return Survey(row_counts, counts, lowest, highest)
+
+
+def check_finite(largest: float) -> None:
+    """Refuse data whose largest magnitude, or norm, is infinite."""
+    if largest == np.inf:
+        raise ValueError(
+            "The data holds infinite values, but only finite numbers and NaN are allowed. "
+            "If they mark gaps, replace them with NaN."
+        )
+
+
+def check_observed(counts: np.ndarray) -> None:
+    """Refuse data whose counts of observed cells are all zero."""
     if not counts.any():
         raise ValueError(
             "Nothing is observed: every cell of the data is missing. Check the variable, its "
             "fill value, and any mask."
         )
-    return Survey(row_counts, counts, lowest, highest)
 
 
 def _survey(block: np.ndarray) -> Survey:

@@ -13,7 +13,6 @@ from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result
 from big_trcm.decomposition.cur_passes import Matrix, by_singular_vectors, by_volume, join
-from big_trcm.decomposition.fraa_completion import check_seed
 from big_trcm.decomposition.svd_labels import label_factor, move_components
 from big_trcm.decomposition.template import Template
 from big_trcm.engine.blocks import cache
@@ -21,6 +20,7 @@ from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.outer import lazy_product
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 
 
@@ -166,7 +166,7 @@ def cur(
         n_passes=engine.n_passes,
         axes=given.row_axes + given.column_axes,
         template=Template.of(data),
-    )
+    ).read_from(data.sources)
 
 
 def _labelled(x: Labelled, axes: tuple[int, ...], lines: np.ndarray, chosen: pd.Index) -> Any:
@@ -183,7 +183,7 @@ def _check_choices(core: Any, n_trials: Any) -> None:
 
 def _check_counts(counts: tuple[Any, Any], shape: tuple[int, ...], when: str) -> None:
     for name, count, most in zip(("n_rows", "n_columns"), counts, shape, strict=True):
-        if isinstance(count, bool) or not (isinstance(count, Integral) and 0 < int(count) <= most):
+        if not is_count(count, most):
             raise ValueError(
                 f"{name}={count!r} does not fit a matrix that is {shape[0]} × {shape[1]}{when}. "
                 f"Give a whole number from 1 to {most}."

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,23 @@ import numpy as np
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.data.results import Result
+from big_trcm.data.results import Filled
 from big_trcm.data.survey import survey
 from big_trcm.decomposition.fraa_clusters import complete_clusters
-from big_trcm.decomposition.fraa_completion import RTOL, Settings, check_seed, complete
+from big_trcm.decomposition.fraa_completion import RTOL, Settings, complete
 from big_trcm.decomposition.fraa_selection import Validation, sample_rows
 from big_trcm.engine.blocks import cache
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
 from big_trcm.storage.output import Output
 
 
 @dataclass(frozen=True, eq=False)
-class Completion(Result):
+class Completion(Filled):
     """The data with its gaps filled from a low-rank fit.
 
     Attributes
@@ -48,8 +49,6 @@ class Completion(Result):
         Passes over the data, its decoded copy, or one cluster of it.
     """
 
-    main_array = "filled"
-
     filled: Any = field(repr=False)
     rank: int
     n_clusters: int
@@ -61,9 +60,6 @@ class Completion(Result):
     converged: bool
     n_iter: int
     n_passes: int
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(np.asarray(self.filled), dtype, copy=copy)
 
 
 def fraa(
@@ -225,7 +221,7 @@ def _run(
         converged=slowest.converged,
         n_iter=slowest.n_iter,
         n_passes=engine.n_passes,
-    )
+    ).read_from(data.sources)
 
 
 def _choose(
@@ -254,7 +250,7 @@ def _check(shape: tuple[int, ...], rank: Any, n_clusters: Any, settings: Setting
         ("rank", rank, min(shape) - 1),
         ("n_clusters", n_clusters, max(shape)),
     ):
-        if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= most):
+        if value is not None and not is_count(value, most):
             raise ValueError(
                 f"{name}={value!r} does not fit data in {size} rows and columns. Give a whole "
                 f"number from 1 to {most}, or None to choose it on held-out cells."

@@ -1,7 +1,6 @@
 """The FRAA iteration: fill each row by regression on a subspace, and update the subspace."""
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -52,11 +51,6 @@ class Fit:
 
     def filled(self, blocks: RowBlocks) -> RowBlocks:
         return blocks.deferred(_fill, [self] * len(blocks.rows))
-
-
-def check_seed(seed: Any) -> None:
-    if not (isinstance(seed, Integral) and int(seed) >= 0):
-        raise ValueError(f"seed={seed!r} must be a whole number, 0 or more.")
 
 
 def complete(

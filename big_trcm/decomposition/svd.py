@@ -3,14 +3,13 @@
 import os
 from collections.abc import Hashable
 from functools import partial
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
 from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.decomposition.fraa_completion import check_seed
 from big_trcm.decomposition.svd_gaps import complete_for_svd
 from big_trcm.decomposition.svd_labels import (
     deliver_factor,
@@ -25,6 +24,7 @@ from big_trcm.decomposition.svd_standardizing import Lines, Side, Standardized, 
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
 from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 
 
@@ -164,7 +164,7 @@ def svd(
         template=xr.DataArray(0, name=data.name, attrs=data.attrs)
         if data.kind == "DataArray"
         else None,
-    )
+    ).read_from(data.sources)
 
 
 def _check_choices(center: Any, scale: Any) -> None:
@@ -177,8 +177,7 @@ def _check_choices(center: Any, scale: Any) -> None:
 
 
 def _check_rank(rank: Any, shape: tuple[int, ...], when: str) -> None:
-    whole = isinstance(rank, Integral) and not isinstance(rank, bool)
-    if not (1 <= rank <= min(shape) if whole else isinstance(rank, Real) and 0 < float(rank) < 1):
+    if not (is_count(rank, min(shape)) or (isinstance(rank, Real) and 0 < float(rank) < 1)):
         raise ValueError(
             f"rank={rank!r} does not fit a matrix that is {shape[0]} × {shape[1]}{when}. Give a "
             f"whole number from 1 to {min(shape)}, or a share of the energy between 0 and 1."

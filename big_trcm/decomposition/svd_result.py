@@ -29,6 +29,7 @@ from big_trcm.engine.layout import Layout
 from big_trcm.engine.outer import lazy_product
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
+from big_trcm.linalg.checking import is_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,7 @@ class SVD(Result):
                [ 3., 16.]])
         """
         rank = self.rank if rank is None else rank
-        if not (isinstance(rank, int | np.integer) and 1 <= rank <= self.rank):
+        if not is_count(rank, self.rank):
             raise ValueError(f"rank={rank!r} must be a whole number from 1 to {self.rank}.")
         u, v = (as_labelled(self._factor(side)) for side in ("rows", "columns"))
         left = _restore(u.values[..., :rank] * self.s[:rank], self.rows, mean_at=0)

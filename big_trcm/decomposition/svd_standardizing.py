@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from big_trcm.data.survey import check_finite, check_observed
 from big_trcm.decomposition.svd_matrix import Adjustment, Band, Matrix, SparsePiece
 from big_trcm.engine.sweeps import Sweeper
 
@@ -79,12 +80,8 @@ def standardize(source: Sweeper, rows: Side, columns: Side) -> Standardized:
     by_column, notes = raw.sweep(_sums, weights[1], by_row=weights[:1], label="finding the means")
     by_row = raw.in_row_order([sums for sums, _ in notes])
     largest = max(size for _, size in notes)
-    if np.isinf(largest):
-        raise ValueError(
-            "The data holds infinite values. If they mark gaps, replace them with NaN."
-        )
-    if not by_row[0].any():
-        raise ValueError("Nothing is observed. Check the variable, its fill value, and any mask.")
+    check_finite(largest)
+    check_observed(by_row[0])
     counts, masses, sums = zip(by_row, by_column, strict=True)
     live = [count > 0 for count in counts]
     n_observed = counts[0].sum()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from big_trcm.data.labelled import working_dtype
+from big_trcm.data.survey import check_finite, check_observed
 from big_trcm.decomposition.hooi import ROUNDING, Fit, Search, check_not_zero
 from big_trcm.decomposition.multilinear import (
     Bases,
@@ -54,16 +55,8 @@ def take_census(engine: Engine, boxes: Boxes) -> Census:
             all_counts[span] += some
         total += found.mean * found.counts[0].sum()
         norm = math.hypot(norm, found.norm)
-        if math.isinf(norm):
-            raise ValueError(
-                "The data holds infinite values, but only finite numbers and NaN are allowed. "
-                "If they mark gaps, replace them with NaN."
-            )
-    if not counts[0].any():
-        raise ValueError(
-            "Nothing is observed: every cell of the data is missing. Check the variable, its "
-            "fill value, and any mask."
-        )
+        check_finite(norm)
+    check_observed(counts[0])
     check_not_zero(norm)
     return Census(counts, total / counts[0].sum(), norm)
 

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ import xarray as xr
 
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.results import Result
-from big_trcm.decomposition.fraa_completion import check_seed
 from big_trcm.decomposition.hooi import Fit, fit_complete
 from big_trcm.decomposition.multilinear import expand
 from big_trcm.decomposition.sequential import first_axis, fit_sequentially
@@ -27,6 +26,7 @@ from big_trcm.engine.boxes import Boxes, boxes_of, cache
 from big_trcm.engine.generated import generated
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.linalg.subspaces import stable_signs
 
@@ -175,7 +175,7 @@ def tucker(
         n_iter=fit.n_iter,
         n_passes=engine.n_passes,
         template=Template.of(data),
-    )
+    ).read_from(data.sources)
 
 
 def _check_target(rank: Any, max_error: Any) -> None:
@@ -194,11 +194,6 @@ def _check_target(rank: Any, max_error: Any) -> None:
 
 
 def _checked_rank(rank: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    def is_count(count: Any, most: float) -> bool:
-        return (
-            isinstance(count, Integral) and not isinstance(count, bool) and 0 < int(count) <= most
-        )
-
     if is_count(rank, max(shape)):
         return feasible([min(int(rank), length) for length in shape])
     listed = isinstance(rank, Sequence) or np.ndim(rank) == 1

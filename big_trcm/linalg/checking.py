@@ -1,6 +1,8 @@
-"""Turning what a user gives as a covariance into an operator that is safe to use."""
+"""Checking what a user gives: seeds, counts, and covariances, which become safe operators."""
 
+import math
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,16 @@ from big_trcm.linalg.operators import Covariance, Dense, Diagonal, LowRankPlusDi
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 
 _LARGEST_DENSIFIED = 10_000
+
+
+def check_seed(seed: Any) -> None:
+    if not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise ValueError(f"seed={seed!r} must be a whole number, 0 or more.")
+
+
+def is_count(value: Any, most: float = math.inf) -> bool:
+    """Whether this is a whole number from 1 to ``most``. True is not."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and 0 < int(value) <= most
 
 
 def as_covariance(value: Any, size: int, name: str) -> Covariance:

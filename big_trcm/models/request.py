@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from big_trcm.linalg.checking import check_seed
 from big_trcm.models import flipflop
 from big_trcm.models.factors import INDEPENDENT, STRUCTURES, Settings
 
@@ -27,8 +28,7 @@ class Request:
     def checked(
         cls, rows: str, columns: str, penalty: Any, ridge: Any, n_neighbors: Any, seed: int
     ) -> "Request":
-        if not isinstance(seed, Integral) or seed < 0:
-            raise ValueError(f"seed={seed!r} must be a whole number, 0 or more.")
+        check_seed(seed)
         return cls(
             _structures("rows", rows),
             _structures("columns", columns),
