@@ -11,8 +11,8 @@ from big_trcm.data.survey import Survey
 _ROW_MEANS_KEPT = 10
 # Columns within this factor of the typical spread are taken to share its units.
 _SAME_UNITS = 3
-# Rows are in units of their own if a tenth of them vary this many times more than another tenth.
-_OWN_UNITS = 30
+# Rows are in units of their own if their spreads differ this many times more than the columns'.
+_OWN_UNITS = 50
 _FEW_CELLS = 5
 _BEYOND_PRECISION = 1e14
 _SLAB_CELLS = 2**16
@@ -42,7 +42,9 @@ class Scaling:
         lowest, highest = survey.lowest[columns], survey.highest[columns]
         if allow_by_row:
             of_rows, of_columns = _spreads(values, observed), _spreads(values.T, observed.T)
-            if _disparity(of_rows) > max(_OWN_UNITS, _disparity(of_columns)):
+            # Sizes from few cells are noisy, so the evidence for them has to be overwhelming.
+            plain = _disparity(of_rows) > _OWN_UNITS * _disparity(of_columns)
+            if plain and 2 * len(of_rows) > len(values):
                 typical = np.full(len(columns), np.median(of_rows))
                 return cls(columns, np.zeros(len(columns)), typical, by_row=True)
         _refuse_markers(values, observed, lowest, highest)
@@ -121,10 +123,11 @@ def _spreads(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
     counts = np.maximum(observed.sum(axis=1), 1)
     means = values.sum(axis=1) / counts
     spreads = np.abs(values - means[:, None]).sum(axis=1, where=observed) / counts
-    return spreads[(counts >= 3) & (spreads > 1e-12 * np.abs(means))]
+    return spreads[(counts > _FEW_CELLS) & (spreads > 1e-12 * np.abs(means))]
 
 
 def _disparity(spreads: np.ndarray) -> float:
+    """The ratio of the ninth decile to the first."""
     return float(np.divide(*np.quantile(spreads, [0.9, 0.1]))) if len(spreads) else 1.0
 
 

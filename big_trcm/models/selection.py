@@ -133,7 +133,10 @@ class Search:
         return interpolated if interpolated.beats(start, _LEAST_GAIN) else start
 
     def _settle(self, start: Trial, settings: Settings) -> Trial:
-        """Iterate until the held-out error has not fallen for a while."""
+        """Iterate until the held-out error has not fallen for a while.
+
+        The last state counts, not the best: an early dip would hide a penalty that is too weak.
+        """
         share_missing = self.patches.share_missing
         patience = 1 + int(4 * share_missing)
         best, state, idle = None, start.state, 0
@@ -141,13 +144,12 @@ class Search:
             push = flipflop.momentum(turn, share_missing)
             state = flipflop.estimate(self.engine, self.patches, state, settings, push)
             state = self._fill(state, settings)
-            trial = replace(self._trial(settings, state), n_iter=start.n_iter + turn + 1)
-            idle = 0 if best is None or trial.beats(best, _LEAST_GAIN) else idle + 1
-            best = trial if best is None or trial.error < best.error else best
-            if idle >= patience:
+            trial = self._trial(settings, state)
+            if best is None or trial.beats(best, _LEAST_GAIN):
+                best, idle = trial, 0
+            elif (idle := idle + 1) >= patience:
                 break
-        assert best is not None
-        return best
+        return replace(trial, n_iter=start.n_iter + turn + 1)
 
     def _round(self, start: Trial, settings: Settings) -> Trial:
         state = flipflop.estimate(self.engine, self.patches, start.state, settings)

@@ -8,7 +8,7 @@ import xarray as xr
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.impute import KNNImputer
 
 import big_trcm as bt
@@ -178,6 +178,14 @@ def test_narrow_and_integer_types(dtype, result):
     assert done.filled.dtype == result
     assert_array_equal(done.filled[~np.isnan(X)], truth[~np.isnan(X)])
     assert rmse(done, truth, X) < 50 * 0.45
+
+
+def test_a_sparse_tall_table_is_not_mistaken_for_rows_in_their_own_units():
+    truth = load_wine().data
+    x = hide(truth, 0.6)
+    assert rmse(bt.impute(x), truth, x) < rmse(
+        KNNImputer(n_neighbors=15).fit_transform(x), truth, x
+    )
 
 
 def test_a_wide_table_keeps_the_units_of_its_features():
