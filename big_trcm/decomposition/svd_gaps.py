@@ -1,13 +1,14 @@
 """Filling scattered gaps ahead of an SVD."""
 
-from itertools import repeat
+from typing import Any
 
 import numpy as np
 
 from big_trcm.data.survey import survey
 from big_trcm.decomposition.fraa_completion import RTOL, Settings, complete
 from big_trcm.decomposition.fraa_selection import Validation, sample_rows
-from big_trcm.decomposition.svd_standardizing import Lines, Standardized
+from big_trcm.decomposition.svd_matrix import Adjustment
+from big_trcm.decomposition.svd_standardizing import Lines, Standardized, reciprocal
 from big_trcm.engine.sweeps import Sweeper
 from big_trcm.linalg.stopping import warn_unconverged
 
@@ -17,14 +18,15 @@ def complete_for_svd(
 ) -> tuple[Sweeper, bool]:
     """The data with its gaps filled, and whether that converged.
 
-    The fit is to the scaled data, with one more component for each side's means. For a share of
-    the energy, its rank is chosen on held-out cells.
+    The fit is to the standardized data. Its means are those of the observed cells, so each centered
+    side gets one more component to correct them. For a share of the energy, the rank is chosen on
+    held-out cells.
     """
     engine, blocks = data.matrix.source.engine, data.matrix.source.as_blocks()
-    by_row, by_column = map(_divisors, (data.rows, data.columns), blocks.shape)
-    scales = [by_row[rows] for rows in blocks.rows], list(repeat(by_column, len(blocks.rows)))
-    scaled = data.rows.scale is not None or data.columns.scale is not None
-    blocks = blocks.deferred(_divide, *scales) if scaled else blocks
+    by_row, by_column = map(_adjustment, (data.rows, data.columns), blocks.shape)
+    sides = [by_row[rows] for rows in blocks.rows], [by_column] * len(blocks.rows)
+    adjusted = any(a is not None for side in (data.rows, data.columns) for a in vars(side).values())
+    blocks = blocks.deferred(_apply, *sides) if adjusted else blocks
     found, settings = survey(engine, blocks), Settings(1.0, RTOL, max_iter, seed)
     if rank < 1:
         rank = Validation.of(engine, sample_rows(engine, blocks, found, seed), settings).best_rank()
@@ -34,20 +36,34 @@ def complete_for_svd(
     if not fit.converged:
         warn_unconverged("Filling the gaps", fit.n_iter, fit.change, RTOL, 3)
     filled = fit.filled(blocks)
-    filled = filled.deferred(_multiply, *scales) if scaled else filled
+    filled = filled.deferred(_undo, *sides) if adjusted else filled
     return Sweeper.of_blocks(engine, filled, keep=True), fit.converged
 
 
-def _divisors(lines: Lines, size: int) -> np.ndarray:
-    if lines.scale is None:
-        return np.ones(size)
-    sizes = np.where(lines.scale > 0, lines.scale, 0 if lines.mean is None else np.abs(lines.mean))
-    return np.where(sizes > 0, sizes, 1)
+def _adjustment(lines: Lines, size: int) -> Adjustment:
+    shift = np.zeros(size) if lines.mean is None else lines.mean
+    factor = (
+        np.ones(size) if lines.weights is None else np.sqrt(lines.weights / lines.weights.max())
+    )
+    if lines.scale is not None:
+        sizes = np.where(lines.scale > 0, lines.scale, np.abs(shift))
+        factor = factor / np.where(sizes > 0, sizes, 1)
+    return Adjustment(shift, factor)
 
 
-def _divide(block: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> np.ndarray:
-    return (block / np.outer(by_row, by_column)).astype(block.dtype)
+def _apply(block: np.ndarray, rows: Any, columns: Any) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # Arithmetic on a signalling NaN is harmless.
+        values = block - rows.shift[:, None]
+    values -= columns.shift
+    values *= rows.factor[:, None]
+    values *= columns.factor
+    return values.astype(block.dtype, copy=False)
 
 
-def _multiply(block: np.ndarray, by_row: np.ndarray, by_column: np.ndarray) -> np.ndarray:
-    return (block * np.outer(by_row, by_column)).astype(block.dtype)
+def _undo(block: np.ndarray, rows: Any, columns: Any) -> np.ndarray:
+    """A line without weight comes back as its mean."""
+    values = block * reciprocal(columns.factor)
+    values *= reciprocal(rows.factor)[:, None]
+    values += columns.shift
+    values += rows.shift[:, None]
+    return values.astype(block.dtype, copy=False)

@@ -31,6 +31,8 @@ def line_weights(weights: Any, x: Labelled, axes: tuple[int, ...], name: str) ->
     if weights is None:
         return None
     dims, shape = [x.dims[axis] for axis in axes], tuple(x.shape[axis] for axis in axes)
+    if isinstance(weights, xr.DataArray) and x.kind == "DataFrame" and weights.indexes:
+        weights = weights.to_pandas() if weights.ndim == 1 else weights
     if isinstance(weights, pd.Series) and x.kind != "array":
         weights = weights.iloc[positions(weights.index, x.labels(axes), name)]
     if isinstance(weights, xr.DataArray) and x.kind == "DataArray":

@@ -208,16 +208,37 @@ def _project(source: Sweeper, side: Side, fitted: Lines, basis: np.ndarray) -> R
     data = standardize(source, side, Side(fitted))
     matrix, rank = replace(data.matrix, masked=False), basis.shape[1]
     shelf = source.engine.shelf(matrix.shape[0] * rank * matrix.dtype.itemsize)
-    shared = np.nan_to_num(basis).astype(matrix.dtype), data.matrix.masked, data.unit, shelf
+    basis, level = np.nan_to_num(basis), None
+    if side.center:
+        level = live * (
+            1.0 if fitted.factor is None else fitted.factor / (fitted.factor.max() or 1)
+        )
+        level /= np.linalg.norm(level) or 1
+    shared = basis.astype(matrix.dtype), level, data.matrix.masked, data.unit, shelf
     _, kept = matrix.sweep(_scores, *shared, label="projecting", extra_bytes=basis.nbytes)
     return RowBlocks((matrix.shape[0], rank), matrix.dtype, source.tiles.rows, kept, (shelf,))
 
 
 def _scores(
-    band: Band, basis: np.ndarray, has_nan: bool, unit: float, shelf: Shelf
+    band: Band,
+    basis: np.ndarray,
+    level: np.ndarray | None,
+    has_nan: bool,
+    unit: float,
+    shelf: Shelf,
 ) -> tuple[int, Kept]:
     parts = [
-        regress(band.dense(panel), basis) if has_nan else times(list(band.pieces(panel)), basis)
+        _regress(band.dense(panel), basis, level)
+        if has_nan
+        else times(list(band.pieces(panel)), basis)
         for panel in band.panels()
     ]
     return 0, shelf.put((np.vstack(parts) * unit).astype(basis.dtype, copy=False))
+
+
+def _regress(rows: np.ndarray, basis: np.ndarray, level: np.ndarray | None) -> np.ndarray:
+    """A line with gaps was centered on its observed cells, so a multiple of ``level`` is left."""
+    scores = regress(rows, basis)
+    if level is not None and (gappy := np.isnan(rows[:, level > 0]).any(axis=1)).any():
+        scores[gappy] = regress(rows[gappy], np.column_stack([basis, level]))[:, :-1]
+    return scores

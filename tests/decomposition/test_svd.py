@@ -295,3 +295,38 @@ def test_stopping_early_warns():
 def test_bad_input(x, options, message):
     with pytest.raises(ValueError, match=message):
         bt.svd(x, **{"rank": 1} | options)
+
+
+def _rank_three_with_gaps():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 3)) @ rng.normal(size=(3, 20))
+    return x, np.where(rng.random(x.shape) < 0.1, np.nan, x)
+
+
+@pytest.mark.parametrize("center", ["rows", "columns", "both"])
+def test_an_offset_does_not_change_centered_data_with_gaps(center):
+    x, gappy = _rank_three_with_gaps()
+    expected = bt.svd(x, 3, center=center).s
+    np.testing.assert_allclose(bt.svd(gappy + 1e9, 3, center=center).s, expected, rtol=1e-5)
+
+
+def test_a_line_without_weight_does_not_shape_the_gaps():
+    x, gappy = _rank_three_with_gaps()
+    gappy[0] = 1e4 * np.cos(np.arange(20))
+    found = bt.svd(gappy, 3, row_weights=np.arange(60) > 0)
+    np.testing.assert_allclose(found.s, bt.svd(x[1:], 3).s, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [None, "columns"])
+@pytest.mark.parametrize("center", ["rows", "both"])
+def test_gaps_do_not_bias_the_mean_of_a_new_line(center, scale):
+    x, gappy = _rank_three_with_gaps()
+    found = bt.svd(x, 3, center=center, scale=scale, column_weights=np.arange(1, 21))
+    np.testing.assert_allclose(found.transform(gappy), found.u * found.s, atol=1e-6)
+
+
+def test_a_data_array_of_weights_is_matched_to_a_frame_by_label():
+    x = pd.DataFrame(_rank_three_with_gaps()[0]).add_prefix("c")
+    weights = pd.Series(np.arange(1.0, 21), x.columns)
+    found = bt.svd(x, 2, column_weights=weights[::-1].to_xarray())
+    np.testing.assert_allclose(found.s, bt.svd(x, 2, column_weights=weights).s)
