@@ -55,11 +55,12 @@ class Validation:
         return unit * self._weighted_error(state, self.scales / unit)
 
     def clearly_better(self, state: State, other: State) -> bool:
-        """Whether the error is lower by more than one standard error of the difference."""
+        """Whether the error is lower by two standard errors, which the best of many tries
+        seldom is by chance."""
         if len(self.truth) < 2:
             return False
         gains = self._misses(other) ** 2 - self._misses(state) ** 2
-        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) + 1e-12)
+        return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)) + 1e-12)
 
     def _weighted_error(self, state: State, weights: np.ndarray | float) -> float:
         if not len(self.truth):
