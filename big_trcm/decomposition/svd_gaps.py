@@ -18,12 +18,17 @@ def complete_for_svd(
 ) -> tuple[Sweeper, bool]:
     """The data with its gaps filled, and whether that converged.
 
-    The fit is to the standardized data. Its means are those of the observed cells, so each centered
+    The fit is to the standardized data. Its means are only rough, so each centered
     side gets one more component to correct them. For a share of the energy, the rank is chosen on
     held-out cells.
     """
     engine, blocks = data.matrix.source.engine, data.matrix.source.as_blocks()
-    by_row, by_column = map(_adjustment, (data.rows, data.columns), blocks.shape)
+    by_column = Adjustment(*_adjustment(data.columns, blocks.shape[1]))
+    # Rows are short, and taking out the mean of their few observed cells fills the gaps worse.
+    row_means, row_factors = _adjustment(data.rows, blocks.shape[0])
+    used = data.live_rows & (row_factors > 0)
+    level = row_means[used].sum() / max(used.sum(), 1)
+    by_row = Adjustment(np.where(row_factors > 0, level, row_means), row_factors)
     sides = [by_row[rows] for rows in blocks.rows], [by_column] * len(blocks.rows)
     adjusted = any(a is not None for side in (data.rows, data.columns) for a in vars(side).values())
     blocks = blocks.deferred(_apply, *sides) if adjusted else blocks
@@ -40,7 +45,7 @@ def complete_for_svd(
     return Sweeper.of_blocks(engine, filled, keep=True), fit.converged
 
 
-def _adjustment(lines: Lines, size: int) -> Adjustment:
+def _adjustment(lines: Lines, size: int) -> tuple[np.ndarray, np.ndarray]:
     shift = np.zeros(size) if lines.mean is None else lines.mean
     factor = (
         np.ones(size) if lines.weights is None else np.sqrt(lines.weights / lines.weights.max())
@@ -48,7 +53,7 @@ def _adjustment(lines: Lines, size: int) -> Adjustment:
     if lines.scale is not None:
         sizes = np.where(lines.scale > 0, lines.scale, np.abs(shift))
         factor = factor / np.where(sizes > 0, sizes, 1)
-    return Adjustment(shift, factor)
+    return shift, factor
 
 
 def _apply(block: np.ndarray, rows: Any, columns: Any) -> np.ndarray:
