@@ -40,25 +40,26 @@ _WARM_UP = (0.25, 0.5, 0.75)
 
 @dataclass(frozen=True, eq=False)
 class Census:
-    """The observed cells: how many in each slice of each axis, their mean and their norm."""
+    """The observed cells: their number and sum in each slice of each axis, and their norm."""
 
     counts: list[np.ndarray]
-    mean: float
+    sums: list[np.ndarray]
     norm: float
 
 
 def take_census(engine: Engine, boxes: Boxes) -> Census:
     """Read the boxes once. Refuses infinities, and data with nothing but gaps and zeros."""
-    counts, total, norm = [np.zeros(length, np.int64) for length in boxes.shape], 0.0, 0.0
+    counts = [np.zeros(length, np.int64) for length in boxes.shape]
+    sums, norm = [np.zeros(length) for length in boxes.shape], 0.0
     for position, found in boxes.map(engine, _census, label="checking the data", cell_bytes=17):
-        for all_counts, span, some in zip(counts, boxes.cut(position), found.counts, strict=True):
-            all_counts[span] += some
-        total += found.mean * found.counts[0].sum()
         norm = math.hypot(norm, found.norm)
         check_finite(norm)
+        for axis, span in enumerate(boxes.cut(position)):
+            counts[axis][span] += found.counts[axis]
+            sums[axis][span] += found.sums[axis]
     check_observed(counts[0])
     check_not_zero(norm)
-    return Census(counts, total / counts[0].sum(), norm)
+    return Census(counts, sums, norm)
 
 
 def fit_gappy(
@@ -70,7 +71,7 @@ def fit_gappy(
     rtol: float,
     max_iter: int,
 ) -> Fit:
-    """Minimize the error over the observed cells, starting with their mean in the gaps."""
+    """Minimize the error over the observed cells, starting with slice means in the gaps."""
     search = Search(boxes.shape, rank, seed)
 
     def read(fill: Model) -> Projections:
@@ -81,7 +82,7 @@ def fit_gappy(
         assert seen is not None
         return seen
 
-    fill = model = _constant(census)
+    fill = model = _start(census)
     search.explore(read(fill))
     # Weak components fitted at once would describe the crude fill, and can stay stuck there.
     for share in _WARM_UP:
@@ -167,19 +168,33 @@ def _share(gain: float, error: float) -> float:
     return max(gain - _SMALLEST_STEP**2, 0.0) / (2 * error**2 + _SMALLEST_STEP**2)
 
 
-def _constant(census: Census) -> Model:
-    """The mean everywhere, except in empty slices, which so stay out of the factors."""
-    sizes = np.sqrt([np.count_nonzero(counts) for counts in census.counts])
-    factors = [(c > 0)[:, None] / size for c, size in zip(census.counts, sizes, strict=True)]
-    return Model(np.full([1] * len(sizes), census.mean / census.norm * sizes.prod()), factors)
+def _start(census: Census) -> Model:
+    """Each slice's mean, along the axis where they differ most. Empty slices get zero, and so stay
+    out of the factors.
+
+    Where one variable is far larger than the others, the overall mean would put outliers in the
+    gaps, which the fit then keeps.
+    """
+    counts, sums = census.counts, [each / census.norm for each in census.sums]
+    mean = sums[0].sum() / counts[0].sum()
+    means = [total / np.maximum(count, 1) for total, count in zip(sums, counts, strict=True)]
+    between = [count @ (each - mean) ** 2 for count, each in zip(counts, means, strict=True)]
+    lines, axis = [(count > 0).astype(float) for count in counts], int(np.argmax(between))
+    if between[axis] > _SMALLEST_STEP**2:
+        lines[axis], mean = means[axis], 1.0
+    sizes = [np.linalg.norm(line) for line in lines]
+    factors = [line[:, None] / size for line, size in zip(lines, sizes, strict=True)]
+    return Model(np.full([1] * len(sizes), mean * math.prod(sizes)), factors)
 
 
 def _census(box: np.ndarray) -> Census:
-    observed, axes = box == box, set(range(box.ndim))
-    counts = [observed.sum(tuple(axes - {axis}), np.int32) for axis in range(box.ndim)]
-    values = box.ravel("K")[observed.ravel("K")].astype(np.float64, copy=False)
-    norm = safe_norm(values)
-    return Census(counts, values.mean() if 0 < norm < math.inf else 0.0, norm)
+    observed, axes = box == box, range(box.ndim)
+    others = [tuple(other for other in axes if other != axis) for axis in axes]
+    values = np.where(observed, box, 0).astype(np.float64, copy=False)
+    with np.errstate(all="ignore"):  # The caller refuses infinities.
+        sums = [values.sum(each) for each in others]
+    counts = [observed.sum(each, np.int32) for each in others]
+    return Census(counts, sums, safe_norm(values.ravel("K")))
 
 
 def _project_filled(

@@ -231,8 +231,8 @@ def _check_coverage(
         if len(thin := index[count < needed]):
             warnings.warn(
                 f"Along {dim!r}, {len(thin)} slices have fewer observed cells than the rank, "
-                f"{needed}; the first is {thin[0]!r}. Those with none are NaN in the result, and "
-                "the gaps in the others are not determined by the data.",
+                f"{needed}; the first is {thin.tolist()[0]!r}. Those with none are NaN in the "
+                "result, and the gaps in the others are not determined by the data.",
                 stacklevel=3,
             )
     return rank

@@ -220,3 +220,14 @@ def test_a_budget_too_small_is_refused_before_reading():
 def test_stopping_short_warns(route):
     with pytest.warns(bt.ConvergenceWarning):
         assert not bt.tucker(tensor(noise=3), 6, max_iter=1).converged
+
+
+@pytest.mark.parametrize("offset", [300, 1e5])
+@pytest.mark.parametrize("chunks", [-1, (7, 4, 3)])
+def test_gaps_are_filled_when_one_variable_has_a_large_mean(offset, chunks):
+    rng = np.random.default_rng(0)
+    x = np.einsum("ia,ja,ka->ijk", *(rng.normal(size=(n, 2)) for n in (20, 15, 4)))
+    x += 0.01 * rng.normal(size=x.shape)
+    x[..., 0] += offset
+    gappy = da.from_array(np.where(rng.random(x.shape) < 0.2, np.nan, x), chunks)
+    np.testing.assert_allclose(bt.tucker(gappy, 3).reconstruct(lazy=False), x, atol=0.06)
