@@ -19,8 +19,8 @@ def compare(name: str, truth: np.ndarray, pattern: float | str, with_bpca: bool)
     # The order of the rows is a clue that the peers don't use, so also take it away.
     order = np.random.default_rng(0).permutation(len(x))
     shuffled = matrices.rmse(bt.impute(x[order]), truth[order], x[order])
-    peers = [imputers.knn_settings, imputers.iterative_settings, imputers.soft_impute_path]
-    peers += [imputers.bpca] if with_bpca and x.shape[1] < 100 else []
+    peers = [imputers.knn_settings, imputers.iterative_settings, imputers.soft_impute_settings]
+    peers += [imputers.bpca] if with_bpca and x.shape[1] < 50 else []
     errors = [min(matrices.rmse(fill, truth, x) for fill in peer(x)) for peer in peers]
     shown = [*errors, ""][:4]
     ratios = (f"{error / min(errors):.2f}", f"{done.validation_rmse / error:.2f}")
@@ -54,10 +54,11 @@ def files_as_they_are(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="the folder of real data")
-    parser.add_argument("--bpca", action="store_true", help="needs R with pcaMethods")
+    parser.add_argument("--bpca", action="store_true", help="on golub; needs R with pcaMethods")
     parser.add_argument("--toy", action="store_true", help="a corner of the winds, in seconds")
+    parser.add_argument("--hidden", nargs="+", default=["0.2", "0.5", "0.8", "clouds"])
     args = parser.parse_args()
-    patterns = [0.2] if args.toy else [0.2, 0.5, 0.8, "clouds"]
+    patterns = [0.2] if args.toy else [p if p == "clouds" else float(p) for p in args.hidden]
     names = ["toy"] if args.toy else matrices.NAMES if args.data else ["winds"]
 
     peers = ("KNNImputer", "IterativeImputer", "soft-impute", "BPCA")

@@ -15,7 +15,7 @@ suppressMessages(library(pcaMethods))
 x <- matrix(readBin("x.bin", "double", {rows} * {columns}), {rows}, byrow = TRUE)
 x[is.nan(x)] <- NA
 seen <- rowSums(!is.na(x)) > 0
-x[seen, ] <- completeObs(pca(x[seen, ], method = "bpca", nPcs = {rank}, verbose = FALSE))
+x[seen, ] <- completeObs(pca(x[seen, ], method = "bpca", nPcs = {rank}, center = FALSE, verbose = FALSE))
 writeBin(as.vector(t(x)), "x.bin")
 """
 
@@ -26,7 +26,9 @@ def iterative(x: np.ndarray, **settings: object) -> np.ndarray:
 
 
 def knn(x: np.ndarray, n_neighbors: int = 5, weights: str = "uniform") -> np.ndarray:
-    return KNNImputer(n_neighbors=n_neighbors, weights=weights).fit_transform(x)
+    return KNNImputer(
+        n_neighbors=n_neighbors, weights=weights, keep_empty_features=True
+    ).fit_transform(x)
 
 
 def iterative_settings(x: np.ndarray) -> Iterator[np.ndarray]:
@@ -36,18 +38,22 @@ def iterative_settings(x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def knn_settings(x: np.ndarray) -> Iterator[np.ndarray]:
-    for center in (0, row_means(x)):
+    """Raw or double-centered, between rows; and double-centered, between columns."""
+    for center in (0, additive_means(x)):
         for n_neighbors in (4, 15):
             yield knn(x - center, n_neighbors, "distance") + center
+    for n_neighbors in (4, 15):
+        yield knn((x - center).T, n_neighbors, "distance").T + center
+
+
+def soft_impute_settings(x: np.ndarray) -> Iterator[np.ndarray]:
+    for center in (np.nanmean(x, axis=0), additive_means(x)):
+        yield from (fit + center for fit in soft_impute_path(x - center))
 
 
 def soft_impute_path(x: np.ndarray) -> Iterator[np.ndarray]:
-    """Nuclear-norm completion of the double-centered matrix, with warm starts and momentum."""
-    missing, columns = np.isnan(x), np.nanmean(x, axis=0)
-    for _ in range(10):
-        rows = row_means(x - columns)
-        columns = np.nanmean(x - rows, axis=0)
-    residuals = np.nan_to_num(x - rows - columns)
+    """Nuclear-norm completion, with warm starts and momentum."""
+    missing, residuals = np.isnan(x), np.nan_to_num(x)
     fit = np.zeros_like(x)
     for threshold in np.linalg.norm(residuals, 2) * np.geomspace(0.5, 0.005, 13):
         previous = fit
@@ -58,16 +64,24 @@ def soft_impute_path(x: np.ndarray) -> Iterator[np.ndarray]:
             previous, fit = fit, completed @ (vectors * kept @ vectors.T)
             if np.linalg.norm(fit - previous) < 2e-3 * np.linalg.norm(fit):
                 break
-        yield fit + rows + columns
+        yield fit
 
 
 def bpca(x: np.ndarray) -> Iterator[np.ndarray]:
     """Bayesian PCA from R's pcaMethods."""
-    script = BPCA.format(rows=len(x), columns=x.shape[1], rank=min(x.shape[1] - 1, 30))
+    script = BPCA.format(rows=len(x), columns=x.shape[1], rank=x.shape[1] - 1)
     with tempfile.TemporaryDirectory() as directory:
         x.tofile(Path(directory) / "x.bin")
         subprocess.run(["Rscript", "-e", script], cwd=directory, check=True)
         yield np.fromfile(Path(directory) / "x.bin").reshape(x.shape)
+
+
+def additive_means(x: np.ndarray) -> np.ndarray:
+    columns = np.nanmean(x, axis=0)
+    for _ in range(10):
+        rows = row_means(x - columns)
+        columns = np.nanmean(x - rows, axis=0)
+    return rows + columns
 
 
 def row_means(x: np.ndarray) -> np.ndarray:
