@@ -17,6 +17,7 @@ import xarray as xr
 import zarr
 from fields import Field
 from harness import cluster, row, table, timed
+from threadpoolctl import threadpool_limits
 
 import big_trcm as bt
 
@@ -39,7 +40,9 @@ def ways_in(x: np.ndarray, directory: Path) -> Iterator[tuple[str, Callable[[], 
 
 
 def time_peer(name: str, x: np.ndarray) -> tuple[float, object]:
-    return timed(partial(PEERS[name], x))
+    # IterativeImputer's many small SVDs are several times faster on one BLAS thread.
+    with threadpool_limits(1 if name.startswith("Iterative") else None):
+        return timed(partial(PEERS[name], x))
 
 
 def first_calls(directory: Path) -> None:
@@ -59,7 +62,7 @@ def compare(name: str, truth: np.ndarray, patience: float, new_process: bool) ->
     times = []
     with tempfile.TemporaryDirectory() as directory:
         for way, call in ways_in(x, Path(directory)):
-            seconds, done = timed(call, repeats=2)
+            seconds, done = timed(call, repeats=2 if x.size < 10**6 else 1)
             times.append(seconds)
             row(
                 f"impute, {way}",

@@ -15,7 +15,8 @@ suppressMessages(library(pcaMethods))
 x <- matrix(readBin("x.bin", "double", {rows} * {columns}), {rows}, byrow = TRUE)
 x[is.nan(x)] <- NA
 seen <- rowSums(!is.na(x)) > 0
-x[seen, ] <- completeObs(pca(x[seen, ], method = "bpca", nPcs = {rank}, center = FALSE, verbose = FALSE))
+model <- pca(x[seen, ], method = "bpca", nPcs = {rank}, center = FALSE, verbose = FALSE)
+x[seen, ] <- completeObs(model)
 writeBin(as.vector(t(x)), "x.bin")
 """
 

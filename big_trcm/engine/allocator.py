@@ -22,7 +22,7 @@ _DEFAULT_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD = 2**17, 2**25
 @contextmanager
 def reused_memory() -> Iterator[None]:
     trim_threshold = os.environ.get("MALLOC_TRIM_THRESHOLD_", "")
-    if not trim_threshold.isdigit() or platform.libc_ver()[0] != "glibc":
+    if not trim_threshold.isdigit() or not _has_glibc():
         yield
         return
     libc = ctypes.CDLL(None)
@@ -33,4 +33,14 @@ def reused_memory() -> Iterator[None]:
     finally:
         libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_MMAP_THRESHOLD)
         libc.mallopt(_TRIM_THRESHOLD, int(trim_threshold))
-        libc.malloc_trim(0)
+        return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    """Give back what threads have freed, which glibc would otherwise keep for those threads."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"

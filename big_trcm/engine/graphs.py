@@ -17,7 +17,7 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from big_trcm.engine.allocator import reused_memory
+from big_trcm.engine.allocator import return_freed_memory, reused_memory
 from big_trcm.engine.handles import load
 from big_trcm.engine.threads import serial_blas
 
@@ -114,6 +114,7 @@ def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Itera
                 warnings.filterwarnings("ignore", "Sending large graph")
                 running.append(client.get(graph, outputs, sync=False))
             if len(running) > 1:
+                return_freed_memory()  # Each wave leaves its pickled arguments and results.
                 yield client.gather(running.popleft())
         while running:
             yield client.gather(running.popleft())
