@@ -195,11 +195,12 @@ def sparse_covariance(
             min_periods=min_periods,
         )
         if output is None:
-            return result(**_gather(pieces, search.edge_dtype), n_passes=engine.n_passes)
+            gathered = _gather(pieces, search.edge_dtype)
+            return result(**gathered, n_passes=engine.n_passes).read_from(data.sources)
         with output.open() as group:
             edges = _stream(pieces, search.edge_dtype, group, engine.plan.block_bytes)
             write_result(engine, result(**edges, n_passes=engine.n_passes), group)
-    return load_result(output.location, [SparseCovariance])
+    return load_result(output.location, [SparseCovariance]).read_from(data.sources)
 
 
 def _check_settings(
