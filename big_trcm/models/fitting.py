@@ -10,11 +10,11 @@ from big_trcm.engine.blocks import take_rows
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
-from big_trcm.models import flipflop
+from big_trcm.models import patchwise
 from big_trcm.models.factors import INDEPENDENT, Settings
-from big_trcm.models.flipflop import State
 from big_trcm.models.grouping import group_rows
 from big_trcm.models.patch_steps import Shared
+from big_trcm.models.patchwise import State
 from big_trcm.models.prepared import Prepared, patch_shape, prepare
 from big_trcm.models.request import Request
 from big_trcm.models.selection import ROUND_RTOL, USUAL_NEIGHBORS, Search, Trial
@@ -106,22 +106,22 @@ def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray |
 def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> Fit:
     patches, settings = choice.data.patches(choice.request.seed), choice.winner.settings
     rounds, rtol = _rounds(choice), max(rtol, _FINEST_RTOL)
-    state = flipflop.begin(patches, choice.start)
-    state = flipflop.fill(engine, patches, state, settings, rtol, with_uncertainty=not rounds)
+    state = patchwise.begin(patches, choice.start)
+    state = patchwise.fill(engine, patches, state, settings, rtol, with_uncertainty=not rounds)
     if rounds:
         for n_iter, settings in enumerate(rounds[:max_iter], start=1):
             # Only the fills are carried over, so the driver need not hold two sets of factors.
-            state = flipflop.without_factors(state)
-            state = flipflop.estimate(engine, patches, state, settings)
+            state = patchwise.without_factors(state)
+            state = patchwise.estimate(engine, patches, state, settings)
             # The residual understates the error in the fill, so the last solve goes further.
             tolerance = rtol / 10 if n_iter == len(rounds) else ROUND_RTOL
-            state = flipflop.fill(engine, patches, state, settings, tolerance)
+            state = patchwise.fill(engine, patches, state, settings, tolerance)
         error = state.solver.relative_residual if state.solver else 0.0
         if n_iter < len(rounds):
             error = math.inf
     else:
         enough = _validated_iterations(choice)
-        state, n_iter, error = flipflop.converge(
+        state, n_iter, error = patchwise.converge(
             engine, patches, state, settings, rtol, min(max_iter, enough or max_iter)
         )
         error = 0.0 if n_iter == enough else error

@@ -12,7 +12,7 @@ from big_trcm.engine.blocks import RowBlocks, index_dtype, regroup, split_rows, 
 from big_trcm.engine.handles import Handle, defer
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
-from big_trcm.models.flipflop import Patches
+from big_trcm.models.patchwise import Patches
 from big_trcm.models.request import Request
 from big_trcm.models.scaling import Scaling
 

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from big_trcm.linalg.checking import check_seed
-from big_trcm.models import flipflop
+from big_trcm.models import patchwise
 from big_trcm.models.factors import INDEPENDENT, STRUCTURES, Settings
 
 # "auto" gives no dense covariance to an axis longer than this, as its cost is cubic.
@@ -87,7 +87,7 @@ class Request:
     def peak_bytes(self, n_rows: int, n_columns: int, share_missing: float = 0.0) -> int:
         """What the costliest candidate needs for a patch of this shape."""
         return max(
-            flipflop.peak_bytes(n_rows, [n_columns], [rows, columns], share_missing)
+            patchwise.peak_bytes(n_rows, [n_columns], [rows, columns], share_missing)
             for rows in self.rows
             for columns in self.columns
         )

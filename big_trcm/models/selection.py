@@ -14,10 +14,10 @@ import numpy as np
 from big_trcm.covariance.l2 import penalty_for_floor
 from big_trcm.covariance.positions import adjacent_correlation
 from big_trcm.engine.passes import Engine
-from big_trcm.models import flipflop
+from big_trcm.models import patchwise
 from big_trcm.models.factors import INDEPENDENT, Settings
-from big_trcm.models.flipflop import State
 from big_trcm.models.patch_steps import anomalies
+from big_trcm.models.patchwise import State
 from big_trcm.models.request import Request
 from big_trcm.models.validation import Validation
 
@@ -74,7 +74,7 @@ class Search:
             request.n_neighbors or USUAL_NEIGHBORS,
         )
         names = [name for name in request.rows if name in INDEPENDENT] or ["diagonal"]
-        start = Trial(first, flipflop.begin(self.patches), math.inf)
+        start = Trial(first, patchwise.begin(self.patches), math.inf)
         trials = self._each(self._settle, start, [_with_rows(first, name) for name in names])
         best = min(trials, key=lambda trial: trial.error)
         for name in request.tunable(best.settings):
@@ -83,7 +83,7 @@ class Search:
 
     def correlated(self, marginal: Trial) -> Trial | None:
         """The best model with correlated rows, if one was asked for or beats ``marginal``."""
-        state = flipflop.begin(self.patches, marginal.state.shared)
+        state = patchwise.begin(self.patches, marginal.state.shared)
         start = self._trial(marginal.settings, self._fill(state, marginal.settings))
         trials = [
             self._refine(start, _with_rows(marginal.settings, name))
@@ -141,8 +141,8 @@ class Search:
         patience = 1 + int(4 * share_missing)
         best, state, idle = None, start.state, 0
         for turn in range(_MOST_ITERATIONS):
-            push = flipflop.momentum(turn, share_missing)
-            state = flipflop.estimate(self.engine, self.patches, state, settings, push)
+            push = patchwise.momentum(turn, share_missing)
+            state = patchwise.estimate(self.engine, self.patches, state, settings, push)
             state = self._fill(state, settings)
             trial = self._trial(settings, state)
             if best is None or trial.beats(best, _LEAST_GAIN):
@@ -152,11 +152,11 @@ class Search:
         return replace(trial, n_iter=start.n_iter + turn + 1)
 
     def _round(self, start: Trial, settings: Settings) -> Trial:
-        state = flipflop.estimate(self.engine, self.patches, start.state, settings)
+        state = patchwise.estimate(self.engine, self.patches, start.state, settings)
         return self._trial(settings, self._fill(state, settings), (*start.rounds, settings))
 
     def _fill(self, state: State, settings: Settings) -> State:
-        return flipflop.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
+        return patchwise.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
 
     def _trial(self, settings: Settings, state: State, rounds: tuple[Settings, ...] = ()) -> Trial:
         return Trial(settings, state, self.sample.error(state), rounds)

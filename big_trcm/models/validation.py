@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from big_trcm.data.holdout import hold_out
-from big_trcm.models.flipflop import Patches, State
+from big_trcm.models.patchwise import Patches, State
 from big_trcm.models.prepared import Prepared
 
 

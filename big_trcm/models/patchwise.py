@@ -16,6 +16,7 @@ from big_trcm.engine.handles import Handle, Shelf
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.models.change import relative_change
 from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_moments
 from big_trcm.models.patch_steps import Local, Shared, Sums, estimate_patch, fill_patch
 
@@ -175,18 +176,6 @@ def converge(
 def momentum(turn: int, share_missing: float) -> float:
     """Nesterov's schedule, capped lower where EM is fast anyway."""
     return min(turn / (turn + 3), share_missing**0.5 * 0.95)
-
-
-def relative_change(before: Sequence[Covariance], after: Sequence[Covariance]) -> float:
-    """How far the factors moved, along a few fixed directions of both large and small variance."""
-    changes = [0.0]
-    for old, new in zip(before, after, strict=True):
-        white = np.random.default_rng(0).normal(size=(old.size, 4))
-        for probes in (white, old.matmul(white)):
-            pulled = old.solve(probes)
-            moved = new.solve(probes) - pulled
-            changes.append(np.sqrt(np.vdot(moved, old.matmul(moved)) / np.vdot(pulled, probes)))
-    return float(max(changes))
 
 
 def _sum_over(

@@ -6,14 +6,14 @@ from numpy.testing import assert_allclose
 
 import big_trcm as bt
 from big_trcm.engine.passes import Engine
-from big_trcm.models import flipflop
+from big_trcm.models import patchwise
 from big_trcm.models.factors import Settings
 from tests.samples import autoregressive, dense_conditional_mean, hide, low_rank
 
 
 def converge(x, structures, penalty, n_patches=1):
     blocks = np.array_split(x.reshape(len(x), -1).astype("f4"), n_patches)
-    patches = flipflop.Patches(
+    patches = patchwise.Patches(
         blocks,
         [None] * n_patches,
         [len(block) for block in blocks],
@@ -23,8 +23,8 @@ def converge(x, structures, penalty, n_patches=1):
         seed=0,
     )
     settings = Settings(structures, penalty, ridge=0.2, n_neighbors=5)
-    state, _, change = flipflop.converge(
-        Engine(), patches, flipflop.begin(patches), settings, rtol=1e-5, max_iter=1000
+    state, _, change = patchwise.converge(
+        Engine(), patches, patchwise.begin(patches), settings, rtol=1e-5, max_iter=1000
     )
     assert change <= 1e-5
     return state
@@ -109,16 +109,16 @@ def test_the_covariance_has_the_data_units(rows, columns):
 )
 def test_a_step_stays_within_its_stated_memory(structures, share):
     x = hide(low_rank(4000, 200), share).astype("f4")
-    patches = flipflop.Patches([x], [None], [4000], (200,), np.isnan(x).sum(), np.ones(200), 0)
+    patches = patchwise.Patches([x], [None], [4000], (200,), np.isnan(x).sum(), np.ones(200), 0)
     engine, settings = Engine(), Settings(structures, 10.0, ridge=0.2, n_neighbors=12)
 
     def step(state):
-        state = flipflop.estimate(engine, patches, state, settings)
-        return flipflop.fill(engine, patches, state, settings, rtol=0.05)
+        state = patchwise.estimate(engine, patches, state, settings)
+        return patchwise.fill(engine, patches, state, settings, rtol=0.05)
 
-    state = step(flipflop.begin(patches))
+    state = step(patchwise.begin(patches))
     tracemalloc.start()
     step(state)
     peak = tracemalloc.get_traced_memory()[1] + x.nbytes
     tracemalloc.stop()
-    assert peak <= flipflop.peak_bytes(4000, [200], structures, share)
+    assert peak <= patchwise.peak_bytes(4000, [200], structures, share)
