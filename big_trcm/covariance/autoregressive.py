@@ -1,0 +1,154 @@
+"""A stationary autoregression along an ordered axis, which starts afresh at each run.
+
+Partial autocorrelations come from Burg's recursion, which keeps each inside (−1, 1) and so the
+covariance positive definite. The variance and the choice of order use the exact likelihood.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from big_trcm.linalg.sparse_operators import InverseCholesky
+
+# Keeps a perfectly predictable series invertible: the least share of its variance left to noise.
+_LEAST_INNOVATION = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class LagMoments:
+    """All that the likelihood needs from some samples. Those of two groups of samples add.
+
+    ``depths[t]`` counts the entries before ``t`` in its run, up to the largest order.
+    ``products[d, i, j]`` sums ``x[t - i] * x[t - j]`` over samples and entries of depth ``d``.
+    """
+
+    products: np.ndarray
+    depths: np.ndarray
+    n_samples: int
+
+    def __add__(self, other: "LagMoments") -> "LagMoments":
+        n_samples = self.n_samples + other.n_samples
+        return LagMoments(self.products + other.products, self.depths, n_samples)
+
+
+@dataclass(frozen=True, eq=False)
+class Autoregression:
+    """A stationary process, by its variance and its partial autocorrelations at lags 1, 2, ..."""
+
+    variance: float
+    partial: np.ndarray
+
+    def filters(self) -> np.ndarray:
+        """Row ``d`` turns ``x[t], ..., x[t - d]`` into the standardized error of prediction."""
+        order = len(self.partial)
+        filters = np.zeros((order + 1, order + 1))
+        filters[:, 0] = 1
+        for depth, partial in enumerate(self.partial, start=1):
+            shorter = filters[depth - 1, : depth + 1]
+            filters[depth, : depth + 1] = shorter - partial * shorter[::-1]
+        innovations = self.variance * np.cumprod(np.r_[1, 1 - self.partial**2])
+        return filters / np.sqrt(innovations)[:, None]
+
+    def operator(self, depths: np.ndarray) -> InverseCholesky:
+        """The covariance of entries that have ``depths`` others before them in their runs."""
+        size, depths = len(depths), np.minimum(depths, len(self.partial))
+        entries, lags = np.nonzero(np.arange(len(self.partial) + 1) <= depths[:, None])
+        weights = self.filters()[depths[entries], lags]
+        factor = scipy.sparse.csr_array((weights, (entries, entries - lags)), shape=(size, size))
+        return InverseCholesky(factor, np.arange(size))
+
+
+def run_depths(size: int, runs: np.ndarray | None = None) -> np.ndarray:
+    """How many entries precede each in its run, a stretch of equal labels."""
+    places = np.arange(size)
+    if runs is None:
+        return places
+    labels = np.asarray(runs)
+    if labels.shape != (size,):
+        raise ValueError(
+            f"runs has shape {labels.shape}, but the ordered axis has length {size}. "
+            "Give one label for each of its entries."
+        )
+    return places - np.maximum.accumulate(places * np.r_[True, labels[1:] != labels[:-1]])
+
+
+def lag_moments(samples: np.ndarray, max_order: int, runs: np.ndarray | None = None) -> LagMoments:
+    """From a matrix with a sample of mean zero in each column."""
+    samples = np.asarray(samples, float)
+    size, n_samples = samples.shape
+    depths = np.minimum(run_depths(size, runs), max_order)
+    lags = range(depths.max() + 1)
+    bands = [np.einsum("ts,ts->t", samples[lag:], samples[: size - lag]) for lag in lags]
+    return _from_bands(bands, depths, n_samples)
+
+
+def lag_moments_of(
+    moments: np.ndarray, n_samples: int, max_order: int, runs: np.ndarray | None = None
+) -> LagMoments:
+    """From a sample covariance: the mean of ``x xᵀ`` over ``n_samples``."""
+    depths = np.minimum(run_depths(len(moments), runs), max_order)
+    bands = [n_samples * np.diagonal(moments, lag) for lag in range(depths.max() + 1)]
+    return _from_bands(bands, depths, n_samples)
+
+
+def autoregressive_covariance(lags: LagMoments, order: int | None = None) -> InverseCholesky:
+    """The banded operator of that order, or of the order with the least BIC."""
+    return fit_autoregression(lags, order).operator(lags.depths)
+
+
+def fit_autoregression(lags: LagMoments, order: int | None = None) -> Autoregression:
+    """The order is at most that of ``lags``, and less than the length of the longest run."""
+    partial = _burg(lags.products)
+    if order is not None:
+        return _with_best_variance(partial[:order], lags)[0]
+    fits = [_with_best_variance(partial[:count], lags) for count in range(len(partial) + 1)]
+    price = np.log(len(lags.depths) * lags.n_samples)
+    return min(fits, key=lambda fit: fit[1] + price * len(fit[0].partial))[0]
+
+
+def _from_bands(bands: list[np.ndarray], depths: np.ndarray, n_samples: int) -> LagMoments:
+    """``bands[lag][t]`` sums ``x[t] * x[t + lag]`` over the samples."""
+    width = len(bands)
+    padded = np.zeros((len(depths), width))
+    for lag, band in enumerate(bands):
+        padded[lag:, lag] = band
+    products = np.zeros((width, width, width))
+    for depth in range(width):
+        entries = np.flatnonzero(depths == depth)
+        for back in range(depth + 1):
+            sums = padded[entries - back, : depth + 1 - back].sum(axis=0)
+            products[depth, back, back : depth + 1] = products[depth, back : depth + 1, back] = sums
+    return LagMoments(products, depths, n_samples)
+
+
+def _burg(products: np.ndarray) -> np.ndarray:
+    """Each partial autocorrelation minimizes the forward and backward errors together."""
+    windows = np.cumsum(products[::-1], axis=0)[::-1]
+    forward, left = np.ones(1), 1.0
+    partial = np.zeros(len(products) - 1)
+    for lag in range(1, len(products)):
+        window = windows[lag, : lag + 1, : lag + 1]
+        forward = np.r_[forward, 0]
+        backward = forward[::-1]
+        energy = forward @ window @ forward + backward @ window @ backward
+        if energy <= 0 or left <= 2 * _LEAST_INNOVATION:
+            break
+        limit = np.sqrt(1 - _LEAST_INNOVATION / left)
+        partial[lag - 1] = np.clip(2 * (forward @ window @ backward) / energy, -limit, limit)
+        forward = forward - partial[lag - 1] * backward
+        left *= 1 - partial[lag - 1] ** 2
+    return partial
+
+
+def _with_best_variance(partial: np.ndarray, lags: LagMoments) -> tuple[Autoregression, float]:
+    """The process, and −2 times its log likelihood up to a constant."""
+    order = len(partial)
+    filters = Autoregression(1.0, partial).filters()[np.minimum(range(len(lags.products)), order)]
+    products = lags.products[:, : order + 1, : order + 1]
+    counts = lags.n_samples * np.bincount(lags.depths)
+    energy = np.einsum("di,dij,dj->", filters, products, filters)
+    least = _LEAST_INNOVATION * products[:, 0, 0].sum()
+    variance = float(max(energy, least) / counts.sum()) or 1.0
+    deviance = counts @ (np.log(variance) - 2 * np.log(filters[:, 0]))
+    return Autoregression(variance, partial), float(deviance)
