@@ -31,6 +31,11 @@ class Partition:
         """The line of each rating, counted from the partition's first."""
         return np.repeat(np.arange(len(self.indptr) - 1), np.diff(self.indptr))
 
+    def pairs(self, first: int, by_rows: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each rating, given the number of the first line."""
+        lines = self.lines() + first
+        return (lines, self.indices) if by_rows else (self.indices, lines)
+
     def select(self, wanted: np.ndarray) -> "Partition":
         """The same lines with only the ratings where ``wanted`` is true."""
         kept = np.flatnonzero(wanted)

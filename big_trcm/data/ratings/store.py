@@ -110,7 +110,7 @@ class Ratings:
     def to_frame(self) -> pd.DataFrame:
         """All ratings in memory, in the columns ``row``, ``column``, ``value`` and ``time``."""
         whole = self._whole()
-        rows, columns = _pairs(whole, 0, self.by_rows)
+        rows, columns = whole.pairs(0, self.by_rows)
         table = {
             "row": self.row_labels[rows],
             "column": self.column_labels[columns],
@@ -184,11 +184,6 @@ class Ratings:
         return Partition(np.append(0, np.cumsum(counts)), **fields)
 
 
-def _pairs(partition: Partition, first: int, by_rows: bool) -> tuple[np.ndarray, np.ndarray]:
-    lines = partition.lines() + first
-    return (lines, partition.indices) if by_rows else (partition.indices, lines)
-
-
 def _copy(partition: Partition, _: int, write: Callable[[Partition], Written]) -> Written:
     return write(partition)
 
@@ -200,5 +195,5 @@ def _divide(
     by_rows: bool,
     write: Callable[[Partition], Written],
 ) -> tuple[Written, Written]:
-    held = rule(partition, *_pairs(partition, first, by_rows))
+    held = rule(partition, *partition.pairs(first, by_rows))
     return write(partition.select(~held)), write(partition.select(held))
