@@ -48,7 +48,7 @@ def fill_blocks(
             groups = [(np.arange(n_rows), row_covariance)]
         case _:
             coupling = Coupling.of(row_covariance)
-            blocks = _regrouped(engine, blocks, coupling.groups(rows_per_block))
+            blocks = _regrouped(engine, blocks, split_rows(coupling.banded_order(), rows_per_block))
             residuals = _residuals(blocks, mean)
             vector = solve_coupled(
                 engine, residuals, n_gaps, coupling, others, rtol=rtol, max_iter=max_iter

@@ -6,56 +6,22 @@ over all blocks. Its vectors hold only the gaps.
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from big_trcm.conditioning.gaps import gap_precisions
-from big_trcm.engine.blocks import RowBlocks, split_rows
+from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.halos import halos
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.vectors import BlockVector
 from big_trcm.linalg.conjugate_gradients import Solution, conjugate_gradients
+from big_trcm.linalg.coupling import Coupling
 from big_trcm.linalg.kronecker import solve_all
-from big_trcm.linalg.operators import Covariance, Dense, Identity, LowRankPlusDiagonal
-from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
+from big_trcm.linalg.operators import Covariance, Identity
 
 CELL_BYTES = 48
 _VECTORS_ALIVE = 9
-
-
-@dataclass(frozen=True, eq=False)
-class Coupling:
-    """The rows' precision, as ``direct − loadings @ loadings.T``."""
-
-    direct: Any
-    loadings: np.ndarray
-
-    @classmethod
-    def of(cls, covariance: Covariance) -> "Coupling":
-        no_loadings = np.empty((covariance.size, 0))
-        match covariance:
-            case LowRankPlusDiagonal():
-                direct = scipy.sparse.diags_array(1 / covariance.noise, format="csr")
-                return cls(direct, covariance.precision_loadings)
-            case InverseCholesky() | SparsePrecision():
-                return cls(scipy.sparse.csr_array(covariance.precision), no_loadings)
-            case Dense():
-                return cls(covariance.precision, no_loadings)
-        return cls(covariance.solve(np.eye(covariance.size)), no_loadings)
-
-    def groups(self, most: int) -> list[np.ndarray]:
-        """Blocks of rows that keep coupled rows together, so that halos stay narrow."""
-        if scipy.sparse.issparse(self.direct):
-            return split_rows(reverse_cuthill_mckee(self.direct, symmetric_mode=True), most)
-        return split_rows(np.arange(len(self.direct)), most)
-
-    def diagonal(self) -> np.ndarray:
-        return self.direct.diagonal() - np.square(self.loadings).sum(axis=1)
 
 
 def solve_coupled(

@@ -5,7 +5,7 @@ residuals for which P·R is zero in every gap. Alternating conditional expectati
 rows and columns towards that point; conjugate gradients reach the same one in far fewer steps.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,24 +32,32 @@ def solve_gaps(
     ``residuals`` is C-ordered, has one axis for each factor, and holds a first guess in the gaps.
     ``uncertainty`` is passed on to `solve_rows`, where that applies.
     """
-    if rows_are_independent(factors):
-        value = solve_rows(residuals, gaps, factors[1], uncertainty)  # type: ignore[arg-type]
+    if _lines_are_independent(factors):
+        rows = residuals.reshape(-1, factors[-1].size)
+        value = solve_rows(rows, gaps, factors[-1], uncertainty)  # type: ignore[arg-type]
         return Solution(value, True, 1, 0.0)
-    spread = np.zeros_like(residuals)
-
-    def multiply(values: np.ndarray) -> np.ndarray:
-        spread.ravel()[gaps] = values
-        return solve_all(factors, spread).take(gaps)
-
     diagonal = gap_precisions(factors[0].precision_diagonal(), factors[1:], gaps, residuals.dtype)
     step = conjugate_gradients(
-        multiply,
+        gap_product(gaps, factors, residuals.dtype),
         -solve_all(factors, residuals).take(gaps),
         lambda values: values / diagonal,
         rtol=rtol,
         max_iter=max_iter,
     )
     return step.with_value(residuals.take(gaps) + step.value)
+
+
+def gap_product(
+    gaps: np.ndarray, factors: Sequence[Covariance], dtype: np.dtype
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Multiplication by the precision among the gaps."""
+    spread = np.zeros([factor.size for factor in factors], dtype)
+
+    def multiply(values: np.ndarray) -> np.ndarray:
+        spread.ravel()[gaps] = values
+        return solve_all(factors, spread).take(gaps)
+
+    return multiply
 
 
 def gap_precisions(
@@ -66,11 +74,12 @@ def gap_precisions(
 
 def rows_are_independent(factors: Sequence[Covariance]) -> bool:
     """Whether `solve_rows` applies."""
-    return (
-        len(factors) == 2
-        and isinstance(factors[0], Identity | Diagonal)
-        and isinstance(factors[1], Dense)
-    )
+    return len(factors) == 2 and _lines_are_independent(factors)
+
+
+def _lines_are_independent(factors: Sequence[Covariance]) -> bool:
+    *leading, last = factors
+    return isinstance(last, Dense) and all(isinstance(f, Identity | Diagonal) for f in leading)
 
 
 def solve_rows(

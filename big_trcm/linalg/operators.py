@@ -119,13 +119,13 @@ class Dense:
         return self.inverse_root.T @ self.inverse_root
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
-        return _product(self.matrix, rhs)
+        return product(self.matrix, rhs)
 
     def solve(self, rhs: np.ndarray) -> np.ndarray:
-        return _product(self.precision, rhs)
+        return product(self.precision, rhs)
 
     def whiten(self, rhs: np.ndarray) -> np.ndarray:
-        return _product(self.inverse_root, rhs)
+        return product(self.inverse_root, rhs)
 
     def precision_diagonal(self) -> np.ndarray:
         return np.diag(self.precision)
@@ -152,7 +152,7 @@ class LowRankPlusDiagonal:
         return len(self.noise)
 
     @cached_property
-    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
         """Eigenvectors and eigenvalues of Σ once the noise is scaled to 1, other than the 1s."""
         scaled = Diagonal(self.noise).whiten(np.asarray(self.loadings, float))
         vectors, singular_values, _ = np.linalg.svd(scaled, full_matrices=False)
@@ -161,26 +161,26 @@ class LowRankPlusDiagonal:
     @cached_property
     def precision_loadings(self) -> np.ndarray:
         """U such that Σ⁻¹ = diag(1 / noise) − UUᵀ."""
-        vectors, values = self._spectrum
+        vectors, values = self.spectrum
         return Diagonal(self.noise).whiten(vectors) * np.sqrt(1 - 1 / values)
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
-        return scale_rows(self.noise, rhs) + _product(self.loadings, _product(self.loadings.T, rhs))
+        return scale_rows(self.noise, rhs) + product(self.loadings, product(self.loadings.T, rhs))
 
     def solve(self, rhs: np.ndarray) -> np.ndarray:
-        shared = _product(self.precision_loadings, _product(self.precision_loadings.T, rhs))
+        shared = product(self.precision_loadings, product(self.precision_loadings.T, rhs))
         return Diagonal(self.noise).solve(rhs) - shared
 
     def whiten(self, rhs: np.ndarray) -> np.ndarray:
-        vectors, values = self._spectrum
+        vectors, values = self.spectrum
         scaled = Diagonal(self.noise).whiten(rhs)
-        return scaled - _product(vectors * (1 - values**-0.5), _product(vectors.T, scaled))
+        return scaled - product(vectors * (1 - values**-0.5), product(vectors.T, scaled))
 
     def precision_diagonal(self) -> np.ndarray:
         return np.divide(1.0, self.noise) - np.square(self.precision_loadings).sum(axis=1)
 
     def log_determinant(self) -> float:
-        return float(np.log(self.noise).sum() + np.log(self._spectrum[1]).sum())
+        return float(np.log(self.noise).sum() + np.log(self.spectrum[1]).sum())
 
     def scaled(self, scales: np.ndarray) -> "LowRankPlusDiagonal":
         return LowRankPlusDiagonal(self.loadings * scales[:, None], self.noise * scales**2)
@@ -198,7 +198,7 @@ def scale_rows(weights: np.ndarray, rhs: np.ndarray) -> np.ndarray:
     return (rhs.T * np.asarray(weights, float_type(rhs))).T
 
 
-def _product(matrix: np.ndarray, rhs: np.ndarray) -> np.ndarray:
+def product(matrix: np.ndarray, rhs: np.ndarray) -> np.ndarray:
     matrix = np.asarray(matrix, float_type(rhs))
     # Keeping the memory order lets callers act on the last axis of an array without copies.
     return (rhs.T @ matrix.T).T if rhs.flags.f_contiguous else matrix @ rhs

@@ -38,10 +38,15 @@ class InverseCholesky:
         return product
 
     def solve(self, rhs: np.ndarray) -> np.ndarray:
-        return self._apply(rhs, twice=True)
+        return _multiply(*self._operands(rhs), True).reshape(rhs.shape)
 
     def whiten(self, rhs: np.ndarray) -> np.ndarray:
-        return self._apply(rhs, twice=False)
+        return _multiply(*self._operands(rhs), False).reshape(rhs.shape)
+
+    def color(self, rhs: np.ndarray) -> np.ndarray:
+        """The inverse of `whiten`."""
+        order = np.array(self.order, np.intp)
+        return _substitute(*self._operands(rhs), order).reshape(rhs.shape)
 
     def precision_diagonal(self) -> np.ndarray:
         return np.bincount(self.factor.indices, np.square(self.factor.data, dtype=float), self.size)
@@ -57,13 +62,13 @@ class InverseCholesky:
     def to_dense(self) -> np.ndarray:
         return self.matmul(np.eye(self.size))
 
-    def _apply(self, rhs: np.ndarray, *, twice: bool) -> np.ndarray:
+    def _operands(self, rhs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         if len(rhs) != self.size:
             raise ValueError(f"An operator of size {self.size} cannot act on shape {rhs.shape}.")
         dtype, factor = float_type(rhs), self.factor
         columns = np.require(rhs.reshape(self.size, -1), dtype, ["C", "W"])
         parts = factor.indptr.astype(np.intp), factor.indices.astype(np.intp)
-        return _multiply(*parts, factor.data.astype(dtype), columns, twice).reshape(rhs.shape)
+        return *parts, factor.data.astype(dtype), columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,4 +140,25 @@ def _multiply(
                 weight, target = data[entry], out[indices[entry]]
                 for column in range(width):
                     target[column] += weight * total[column]
+    return out
+
+
+@compiled
+def _substitute(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, rhs: np.ndarray, order: np.ndarray
+) -> np.ndarray:
+    """L⁻¹ @ rhs, for an L that is lower triangular in this order."""
+    width = rhs.shape[1]
+    out = rhs.copy()
+    for row in order:
+        total, pivot = out[row], 0.0
+        for entry in range(indptr[row], indptr[row + 1]):
+            weight, source = data[entry], out[indices[entry]]
+            if indices[entry] == row:
+                pivot += weight
+                continue
+            for column in range(width):
+                total[column] -= weight * source[column]
+        for column in range(width):
+            total[column] /= pivot
     return out
