@@ -17,10 +17,15 @@ def penalty_for_floor(floor: float, n_samples: int) -> float:
     return n_samples * floor**2 / 4
 
 
+def lifted_variances(values: np.ndarray, n_samples: int, penalty: float) -> np.ndarray:
+    """The estimate's eigenvalues, from those of the sample covariance."""
+    return _lift(values, _floor(values, n_samples, penalty))
+
+
 def l2_from_moments(moments: np.ndarray, n_samples: int, penalty: float) -> Dense:
     """From a sample covariance, which may even be indefinite."""
     values, vectors = np.linalg.eigh(moments)
-    root = vectors * np.sqrt(_lift(values, _floor(values, n_samples, penalty)))
+    root = vectors * np.sqrt(lifted_variances(values, n_samples, penalty))
     return Dense(root @ root.T)
 
 
@@ -44,7 +49,7 @@ def l2_from_samples(samples: np.ndarray, penalty: float, max_rank: int) -> LowRa
 
 
 def _floor(values: np.ndarray, n_samples: int, penalty: float) -> float:
-    return max(np.sqrt(4 * penalty / n_samples), _LEAST_RELATIVE_FLOOR * max(values[-1], 1))
+    return max(np.sqrt(4 * penalty / n_samples), _LEAST_RELATIVE_FLOOR * max(values.max(), 1))
 
 
 def _lift(values: np.ndarray, floor: float) -> np.ndarray:

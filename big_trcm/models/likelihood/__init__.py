@@ -1,0 +1,1 @@
+"""Penalized maximum likelihood with one whole covariance for each axis, for any number of axes."""

@@ -1,0 +1,108 @@
+"""The half-step of the flip-flop: the best covariance of a given structure for one axis."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from big_trcm.covariance.autoregressive import (
+    autoregressive_covariance,
+    lag_moments,
+    lag_moments_of,
+)
+from big_trcm.covariance.factor import factor_from_covariance, factor_from_data
+from big_trcm.covariance.l1 import l1_from_moments
+from big_trcm.covariance.l2 import l2_from_moments, lifted_variances
+from big_trcm.engine.blocks import take_rows
+from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
+from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
+from big_trcm.models.likelihood.l2 import with_floor
+from big_trcm.models.likelihood.lines import Lines
+from big_trcm.models.likelihood.spectrum import Spectrum
+
+#: An axis up to this long is estimated from its dense sample covariance.
+LONGEST_DENSE = 2048
+#: The power of the entries of the precision in each penalty.
+POWERS = {"l1": 1, "l2": 2}
+
+_LONGEST_LAG = 24
+_LEAST_RELATIVE_VARIANCE = 1e-14
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """``name`` is "identity", "spherical", "diagonal", "full", "l1", "l2", "autoregressive" or
+    "factor". A ``rank`` or an ``order`` of None is chosen from the data."""
+
+    name: str
+    penalty: float = 0.0
+    rank: int | None = None
+    order: int | None = None
+    runs: np.ndarray | None = None
+
+    def estimate(self, lines: Lines, previous: Covariance, rtol: float, seed: int) -> "Estimate":
+        size, n_samples = lines.size, lines.n_samples
+        match self.name:
+            case "identity":
+                return Estimate(Identity(size))
+            case "spherical":
+                return Estimate(Diagonal(np.full(size, lines.variances().mean())))
+            case "diagonal":
+                variances = lines.variances()
+                least = _LEAST_RELATIVE_VARIANCE * variances.mean()
+                return Estimate(Diagonal(np.maximum(variances, least)))
+            case "full":
+                return Estimate(Dense(lines.moments()))
+            case "autoregressive":
+                return Estimate(self._autoregressive(lines))
+            case "factor":
+                return Estimate(self._factor(lines, previous))
+            case "l2" if lines.correction is not None or size <= min(n_samples, LONGEST_DENSE):
+                return Estimate(l2_from_moments(lines.moments(), n_samples, self.penalty))
+            case "l2":
+                spectrum = Spectrum.of(lines.engine, lines.by_line(), self.rank, seed)
+                variances = lifted_variances(spectrum.levels / n_samples, n_samples, self.penalty)
+                factor = with_floor(spectrum.u, variances, spectrum.n_discarded)
+                return Estimate(factor, approximate=spectrum.n_discarded > 0)
+        alpha = 2 * self.penalty / n_samples
+        return Estimate(l1_from_moments(lines.moments(), alpha, previous, rtol=rtol / 10))
+
+    def cost(self, factor: Covariance) -> float:
+        """What the penalty takes from the log likelihood."""
+        if self.name not in POWERS:
+            return 0.0
+        match factor:
+            case LowRankPlusDiagonal():
+                inverse, shared = 1 / factor.noise, factor.precision_loadings
+                inner = shared.T @ shared
+                total = inverse @ (inverse - 2 * np.vecdot(shared, shared)) + np.vdot(inner, inner)
+            case SparsePrecision() | InverseCholesky():
+                total = np.abs(factor.precision.data).sum()
+            case Dense():
+                total = np.vdot(factor.precision, factor.precision)
+            case _:
+                total = (factor.precision_diagonal() ** POWERS[self.name]).sum()
+        return self.penalty * float(total)
+
+    def _autoregressive(self, lines: Lines) -> Covariance:
+        longest = self.order or _LONGEST_LAG
+        if lines.correction is None:
+            lags = lines.sum(lag_moments, longest, self.runs)
+        else:
+            lags = lag_moments_of(lines.moments(), lines.n_samples, longest, self.runs)
+        return autoregressive_covariance(lags, self.order)
+
+    def _factor(self, lines: Lines, previous: Covariance) -> Covariance:
+        start = previous if isinstance(previous, LowRankPlusDiagonal) else None
+        if lines.size <= LONGEST_DENSE:
+            return factor_from_covariance(lines.moments(), lines.n_samples, self.rank, start)
+        lines.engine.plan.concurrency(24 * lines.size * lines.n_samples, "a long factor structure")
+        samples = take_rows(lines.engine, lines.by_line(), np.arange(lines.size))
+        return factor_from_data(samples, self.rank, start)
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A factor, and whether it only approximates the best one of its structure."""
+
+    factor: Covariance
+    approximate: bool = False
