@@ -1,25 +1,22 @@
 """`conditional_mean`: filling gaps when the mean and the covariances are known."""
 
-import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from big_trcm.conditioning.blockwise import fill_blocks
-from big_trcm.conditioning.means import Mean
-from big_trcm.data.alignment import aligned_square, aligned_term
+from big_trcm.conditioning.drawing import check_draws, draw_blocks, with_draws
+from big_trcm.conditioning.known import Known
 from big_trcm.data.delivery import deliver
-from big_trcm.data.inputs import Labelled, as_labelled
-from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.inputs import as_labelled
+from big_trcm.data.matrix import Dim
 from big_trcm.data.results import Filled
 from big_trcm.data.survey import survey
-from big_trcm.engine.layout import Layout, row_blocks
+from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.checking import as_covariance, in_safe_units
-from big_trcm.linalg.operators import Covariance
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
 from big_trcm.storage.output import Output
@@ -32,7 +29,7 @@ class ConditionalMean(Filled):
     Attributes
     ----------
     filled : array
-        Of the input's kind, shape and labels.
+        Of the input's kind, shape and labels; or, with ``draws``, that many such arrays.
     converged, n_iter, relative_residual
         How the solver ended, in the worst block.
     n_passes : int
@@ -51,6 +48,8 @@ def conditional_mean(
     column_covariance: Any,
     *more_covariances: Any,
     mean: Any = 0.0,
+    draws: int | None = None,
+    seed: int = 0,
     dim: Dim = None,
     variable: Hashable | None = None,
     out: Location | None = None,
@@ -76,6 +75,11 @@ def conditional_mean(
         Broadcast against ``x``. A tuple is added up, as in ``(row_means[:, None],
         column_means)``. A gap whose mean is NaN stays NaN. Labelled means and covariances are
         matched to the data by label.
+    draws : int, optional
+        Fill with this many exact, independent draws from the gaps' joint conditional law instead
+        of its mean. ``filled`` then has a leading axis, ``draw``.
+    seed : int
+        Of the draws, which depend on nothing else but the data and the parameters.
     dim : name, number, or list of these, optional
         The axes that form the columns, when two covariances describe more than two axes.
     rtol, max_iter
@@ -100,49 +104,26 @@ def conditional_mean(
            [4., 1.]])
     """
     check_stopping(rtol, max_iter)
+    check_draws(draws, seed)
     data = as_labelled(x, variable=variable)
     output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
-    layout, factors = _arrange(data, (row_covariance, column_covariance, *more_covariances), dim)
-    terms = mean if isinstance(mean, tuple) else (mean,)
-    known_mean = Mean.of([aligned_term(term, data, "mean") for term in terms], layout)
+    known = Known.of(data, (row_covariance, column_covariance, *more_covariances), mean, dim)
     with Engine(memory, scratch, progress) as engine:
-        blocks = row_blocks(engine, data.values, layout, data.dtype)
+        dtype = data.dtype if draws is None else np.dtype(float)
+        blocks = row_blocks(engine, data.values, known.layout, dtype)
         n_gaps = survey(engine, blocks).n_missing
-        solution = fill_blocks(
-            engine, blocks, n_gaps, known_mean, factors, rtol=rtol, max_iter=max_iter
-        )
-        filled = deliver(engine, data, solution.value, layout, output)
+        if draws is None:
+            solution = fill_blocks(
+                engine, blocks, n_gaps, known.mean, known.safe_factors, rtol=rtol, max_iter=max_iter
+            )
+        else:
+            solution = draw_blocks(
+                engine, blocks, n_gaps, known, draws, seed, data.dtype, rtol=rtol, max_iter=max_iter
+            )
+        like, layout = with_draws(data, known.layout, draws)
+        filled = deliver(engine, like, solution.value, layout, output)
     if not solution.converged:
         warn_unconverged("The solver", solution.n_iter, solution.relative_residual, rtol, 2)
     return ConditionalMean(
         filled, solution.converged, solution.n_iter, solution.relative_residual, engine.n_passes
     ).read_from(data.sources)
-
-
-def _arrange(x: Labelled, given: Sequence[Any], dim: Dim) -> tuple[Layout, list[Covariance]]:
-    """Check the covariances, and put the longest axis first, as that is cut into blocks."""
-
-    def checked(value: Any, axes: tuple[int, ...], name: str) -> Covariance:
-        size = math.prod(x.shape[axis] for axis in axes)
-        return in_safe_units(as_covariance(aligned_square(value, x, axes, name), size, name))
-
-    if len(given) == 2:
-        layout = matrix_layout(x, dim)
-        n_rows, n_columns = layout.matrix_shape
-        factors = [
-            checked(given[0], layout.row_axes, "row_covariance"),
-            checked(given[1], layout.column_axes, "column_covariance"),
-        ]
-        return (layout, factors) if n_rows >= n_columns else (layout.transposed, factors[::-1])
-    if len(given) != len(x.shape) or dim is not None:
-        raise ValueError(
-            f"{len(given)} covariances were given for data of shape {x.shape}. Give one for each "
-            "axis and no dim=, or two for the rows and the columns."
-        )
-    longest = int(np.argmax(x.shape))
-    others = tuple(axis for axis in range(len(given)) if axis != longest)
-    factors = [
-        checked(given[axis], (axis,), f"The covariance of axis {axis}")
-        for axis in (longest, *others)
-    ]
-    return Layout(x.shape, (longest,), others), factors

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from big_trcm.conditioning.gaps import gap_precisions
+from big_trcm.conditioning.routes import CELL_BYTES
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.halos import halos
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
@@ -20,8 +21,58 @@ from big_trcm.linalg.coupling import Coupling
 from big_trcm.linalg.kronecker import solve_all
 from big_trcm.linalg.operators import Covariance, Identity
 
-CELL_BYTES = 48
 _VECTORS_ALIVE = 9
+
+
+class GapSystem:
+    """The precision among the NaN cells of some blocks. Its vectors have a part for each block."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        blocks: RowBlocks,
+        n_gaps: int,
+        coupling: Coupling,
+        others: Sequence[Covariance],
+    ) -> None:
+        self._engine, self._others = engine, others
+        self._peak_bytes = CELL_BYTES * blocks.block_cells
+        in_memory = engine.fits(_VECTORS_ALIVE * 8 * n_gaps)
+        shelf = Shelf() if in_memory else engine.scratch_shelf(_VECTORS_ALIVE * 8 * n_gaps)
+        row_precisions = coupling.diagonal()
+        tasks = [
+            (handle, row_precisions[rows], others, shelf)
+            for rows, handle in zip(blocks.rows, blocks.handles, strict=True)
+        ]
+        found = engine.map(_find_gaps, tasks, label="finding gaps", peak_bytes=self._peak_bytes)
+        self.gaps, precisions = zip(*found, strict=True)
+        self.diagonal = BlockVector(engine, shelf, precisions)
+        self._halos = halos(coupling.direct, blocks.rows)
+        self._loadings = [coupling.loadings[rows] for rows in blocks.rows]
+        self._shapes = [(len(rows), blocks.shape[1]) for rows in blocks.rows]
+
+    def precondition(self, vector: BlockVector) -> BlockVector:
+        return vector.divide(self.diagonal)
+
+    def multiply(self, vector: BlockVector) -> BlockVector:
+        parts = zip(vector.parts, self.gaps, self._shapes, strict=True)
+        return self.pull([Deferred(_spread, args) for args in parts]) * vector.factor
+
+    def pull(self, blocks: Sequence[Handle]) -> BlockVector:
+        """The precision of all cells times these blocks, read in the gaps."""
+        engine, peak_bytes, scores = self._engine, self._peak_bytes, None
+        if self._loadings[0].size:
+            pairs = [(part.T, block) for part, block in zip(self._loadings, blocks, strict=True)]
+            scores = engine.reduce(
+                np.matmul, pairs, operator.add, label="solving", peak_bytes=peak_bytes
+            )
+        target = self.diagonal.fresh_shelf()
+        tasks = [
+            (halo.product(blocks), part, scores, self._others, at, target)
+            for halo, part, at in zip(self._halos, self._loadings, self.gaps, strict=True)
+        ]
+        parts = engine.map(_finish_product, tasks, label="solving", peak_bytes=peak_bytes)
+        return BlockVector(engine, target, list(parts))
 
 
 def solve_coupled(
@@ -35,43 +86,10 @@ def solve_coupled(
     max_iter: int,
 ) -> Solution[BlockVector]:
     """The conditional mean of the NaN cells of ``residuals``: one part for each block."""
-    peak_bytes = CELL_BYTES * residuals.block_cells
-    in_memory = engine.fits(_VECTORS_ALIVE * 8 * n_gaps)
-    shelf = Shelf() if in_memory else engine.scratch_shelf(_VECTORS_ALIVE * 8 * n_gaps)
-    row_precisions = coupling.diagonal()
-    tasks = [
-        (handle, row_precisions[rows], others, shelf)
-        for rows, handle in zip(residuals.rows, residuals.handles, strict=True)
-    ]
-    found = engine.map(_find_gaps, tasks, label="finding gaps", peak_bytes=peak_bytes)
-    gaps, precisions = zip(*found, strict=True)
-    diagonal = BlockVector(engine, shelf, precisions)
-    block_halos = halos(coupling.direct, residuals.rows)
-    loadings = [coupling.loadings[rows] for rows in residuals.rows]
-    shapes = [(len(rows), residuals.shape[1]) for rows in residuals.rows]
-
-    def precision_in_gaps(blocks: Sequence[Handle]) -> BlockVector:
-        scores = None
-        if coupling.loadings.size:
-            pairs = [(part.T, block) for part, block in zip(loadings, blocks, strict=True)]
-            scores = engine.reduce(
-                np.matmul, pairs, operator.add, label="solving", peak_bytes=peak_bytes
-            )
-        target = diagonal.fresh_shelf()
-        tasks = [
-            (halo.product(blocks), part, scores, others, at, target)
-            for halo, part, at in zip(block_halos, loadings, gaps, strict=True)
-        ]
-        parts = engine.map(_finish_product, tasks, label="solving", peak_bytes=peak_bytes)
-        return BlockVector(engine, target, list(parts))
-
-    def multiply(vector: BlockVector) -> BlockVector:
-        blocks = [Deferred(_spread, args) for args in zip(vector.parts, gaps, shapes, strict=True)]
-        return precision_in_gaps(blocks) * vector.factor
-
-    rhs = precision_in_gaps(residuals.deferred(np.nan_to_num).handles) * -1.0
+    system = GapSystem(engine, residuals, n_gaps, coupling, others)
+    rhs = system.pull(residuals.deferred(np.nan_to_num).handles) * -1.0
     return conjugate_gradients(
-        multiply, rhs, lambda vector: vector.divide(diagonal), rtol=rtol, max_iter=max_iter
+        system.multiply, rhs, system.precondition, rtol=rtol, max_iter=max_iter
     )
 
 

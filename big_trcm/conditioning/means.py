@@ -1,11 +1,13 @@
 """A known mean as a sum of arrays that broadcast against the data, never formed in full."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Deferred
 from big_trcm.engine.layout import Layout
 
@@ -52,6 +54,21 @@ class Mean:
             for term in self.terms
         ]
         return Deferred(_add_up, (shares, (len(rows), *self.layout.column_shape)))
+
+    def residuals(self, blocks: RowBlocks, dtype: DTypeLike = float) -> RowBlocks:
+        """The blocks less the mean, lazily. A cell whose mean is NaN becomes a gap."""
+        means = [self.rows(rows) for rows in blocks.rows]
+        residuals = blocks.deferred(subtract, means, [np.dtype(dtype)] * len(means))
+        return replace(residuals, dtype=np.dtype(dtype))
+
+
+def gap_mask(residuals: RowBlocks) -> RowBlocks:
+    return replace(residuals.deferred(np.isnan), dtype=np.dtype(bool))
+
+
+def subtract(block: np.ndarray, mean: np.ndarray, dtype: DTypeLike = float) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # A signalling NaN is a gap like any other.
+        return np.subtract(block, mean, out=np.empty(block.shape, dtype))
 
 
 def _add_up(shares: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -16,11 +16,12 @@ import scipy.linalg
 
 from big_trcm.conditioning.gaps import gap_precisions, gap_product, solve_gaps
 from big_trcm.linalg.conjugate_gradients import Solution
-from big_trcm.linalg.coupling import Coupling, components
+from big_trcm.linalg.coupling import Coupling
 from big_trcm.linalg.kronecker import whiten_others
 from big_trcm.linalg.maps import apply_all
 from big_trcm.linalg.noise import signs_at
 from big_trcm.linalg.operators import Covariance, Diagonal, Identity
+from big_trcm.linalg.parts import components
 from big_trcm.linalg.quadrature import Estimate, combine_probes, probe_logarithm
 from big_trcm.linalg.roots import coloring
 

@@ -24,5 +24,10 @@ def generated(function: Generator, shape: tuple[int, ...], dtype: np.dtype) -> d
     )
 
 
+def placeholder(shape: tuple[int, ...]) -> da.Array:
+    """Stands for values that do not exist yet, and takes no memory."""
+    return da.empty(shape, chunks=-1)
+
+
 def _generate(function: Generator, block_info: dict) -> np.ndarray:
     return function(tuple(slice(*span) for span in block_info[None]["array-location"]))

@@ -89,8 +89,11 @@ def _check(operator: Covariance, name: str) -> None:
             _check_finite(matrix, name)
             if abs(matrix - matrix.T).max() > 1e-6 * abs(matrix).max():
                 raise ValueError(f"{name} is not symmetric. Use (matrix + matrix.T) / 2.")
-        case LowRankPlusDiagonal(matrix) | InverseCholesky(matrix):
+        case LowRankPlusDiagonal(matrix):
             _check_finite(matrix, name)
+        case InverseCholesky(matrix, order):
+            _check_finite(matrix, name)
+            _check_triangular(matrix, order, name)
     with np.errstate(all="ignore"):
         if not np.isfinite(operator.log_determinant()):
             raise np.linalg.LinAlgError
@@ -99,3 +102,13 @@ def _check(operator: Covariance, name: str) -> None:
 def _check_finite(matrix: Any, name: str) -> None:
     if not np.isfinite(matrix.data if scipy.sparse.issparse(matrix) else matrix).all():
         raise ValueError(f"{name} holds NaN or infinity; a covariance must be finite.")
+
+
+def _check_triangular(factor: scipy.sparse.csr_array, order: np.ndarray, name: str) -> None:
+    ranks, (rows, columns) = np.argsort(order), factor.nonzero()
+    complete = np.array_equal(np.sort(order), np.arange(factor.shape[0]))
+    if not complete or (ranks[columns] > ranks[rows]).any():
+        raise ValueError(
+            f"The factor of {name} is not lower triangular in its order. Give an order that lists "
+            "each line once, after the lines that its row of the factor uses."
+        )

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
+from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
+from big_trcm.linalg.parts import all_groups
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 
 
@@ -38,9 +39,8 @@ class Coupling:
 
     @classmethod
     def _of_groups(cls, covariance: BlockDiagonal) -> "Coupling":
-        alone = covariance.ungrouped()
-        parts = [*map(cls.of, covariance.blocks), cls.of(Identity(len(alone)))]
-        back = np.argsort(np.concatenate([*covariance.members, alone]))
+        members, blocks = zip(*all_groups(covariance), strict=True)
+        parts, back = [*map(cls.of, blocks)], np.argsort(np.concatenate(members))
         direct = scipy.sparse.block_diag([scipy.sparse.csr_array(p.direct) for p in parts], "csr")
         loadings = scipy.linalg.block_diag(*(part.loadings for part in parts))
         return cls(direct[back][:, back], loadings[back])
@@ -63,26 +63,6 @@ class Coupling:
         if self.loadings.size:
             direct -= self.loadings[lines] @ self.loadings[lines].T
         return direct
-
-
-def components(covariance: Covariance) -> np.ndarray:
-    """A number from 0 for each line. Lines with different numbers are independent."""
-    match covariance:
-        case Identity() | Diagonal():
-            return np.arange(covariance.size)
-        case InverseCholesky(matrix) | SparsePrecision(matrix):
-            return connected_components(matrix != 0, directed=False)[1].astype(np.intp)
-        case Dense(matrix) if not np.all(matrix[0]):
-            linked = scipy.sparse.csr_array(matrix != 0)
-            return connected_components(linked, directed=False)[1].astype(np.intp)
-        case BlockDiagonal():
-            labels, alone = np.empty(covariance.size, np.intp), covariance.ungrouped()
-            labels[alone], count = np.arange(len(alone)), len(alone)
-            for members, block in covariance.groups():
-                labels[members] = count + components(block)
-                count = labels[members].max() + 1
-            return labels
-    return np.zeros(covariance.size, np.intp)
 
 
 def _diagonal_matrix(values: np.ndarray) -> scipy.sparse.csr_array:

@@ -63,6 +63,8 @@ def combine_probes(probes: np.ndarray) -> Estimate:
     removes most of the noise. Each probe's multiple is fitted to the others, which adds no bias.
     """
     values, controls = probes.T
+    if not np.ptp(values):
+        return Estimate(float(values[0]))
     corrected = np.empty(len(probes))
     for left_out in range(len(probes)):
         others = np.delete(probes, left_out, axis=0)

@@ -17,7 +17,13 @@ from big_trcm.linalg.operators import (
     LowRankPlusDiagonal,
     product,
 )
+from big_trcm.linalg.parts import independent_parts
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
+
+# The symmetric root of a structured operator is dense: the most lines in one, and cells in all.
+_LARGEST_SYMMETRIC = 2000
+_SYMMETRIC_CELLS = 8_000_000
+_BUNDLE = 32
 
 
 def whitening(covariance: Covariance) -> Map:
@@ -60,6 +66,16 @@ def coloring(covariance: Covariance) -> Map:
     return matrix_map(scipy.linalg.inv(covariance.whiten(np.eye(covariance.size))))
 
 
+def sphering(covariance: Covariance) -> Map:
+    """The symmetric Σ^(-1/2) for each component that can afford it, and else its `whitening`."""
+    parts = independent_parts(covariance, _BUNDLE)
+    limit = _affordable([part.size for _, part in parts if not _has_cheap_root(part)])
+    maps = [_sphering(part, limit) for _, part in parts]
+    if len(parts) == 1 and not isinstance(covariance, BlockDiagonal):
+        return maps[0]
+    return Grouped(covariance.size, [members for members, _ in parts], maps)
+
+
 def matrix_map(matrix: np.ndarray) -> General:
     # Half as much again for the copy that meets float32 data.
     return General(len(matrix), partial(product, matrix), 12 * matrix.size)
@@ -71,3 +87,31 @@ def _sparse_bytes(factor: scipy.sparse.csr_array) -> int:
 
 def _by_group(root: Callable[[Covariance], Map], covariance: BlockDiagonal) -> Grouped:
     return Grouped(covariance.size, covariance.members, [*map(root, covariance.blocks)])
+
+
+def _has_cheap_root(covariance: Covariance) -> bool:
+    """Whether the symmetric root takes no more room than the operator."""
+    if isinstance(covariance, LowRankPlusDiagonal):
+        return bool(np.ptp(covariance.noise) == 0)
+    return isinstance(covariance, Identity | Diagonal | Dense)
+
+
+def _affordable(sizes: list[int]) -> int:
+    """The size up to which components get a dense root. Those of one size are treated alike."""
+    distinct, counts = np.unique([size for size in sizes if size > _BUNDLE], return_counts=True)
+    within = (distinct <= _LARGEST_SYMMETRIC) & (
+        np.cumsum(counts * distinct**2) <= _SYMMETRIC_CELLS
+    )
+    return int(distinct[within].max(initial=_BUNDLE))
+
+
+def _sphering(covariance: Covariance, limit: int) -> Map:
+    if isinstance(covariance, Dense):
+        root = covariance.inverse_root
+    elif _has_cheap_root(covariance) or covariance.size > limit:
+        return whitening(covariance)
+    else:
+        root = covariance.whiten(np.eye(covariance.size))
+    # Rotating a root keeps it exact, where eigenvalues of Σ would be lost to unequal variances.
+    left, _, right = scipy.linalg.svd(root)
+    return matrix_map((left @ right).T @ root)
