@@ -1,146 +1,149 @@
-"""The exact graphical lasso of a dense matrix: screening, starting, stopping and certifying.
+"""The exact graphical lasso of a dense matrix: starting, stopping and certifying.
 
 It maximizes log |Θ| − tr(SΘ) − α Σ|Θᵢⱼ|, the diagonal included.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 import numpy as np
-import scipy.sparse
+import scipy.linalg
 from scipy.linalg import lapack
-from scipy.sparse.csgraph import connected_components
 
+from big_trcm.covariance.components import dense_components, split
+from big_trcm.covariance.glasso_solution import Entries, Solution, Stopping, isolated, joined
 from big_trcm.covariance.glasso_sweeps import sweep
 from big_trcm.linalg.compiled import compiled
 
-Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
-
 # Changes below this are rounding, so further sweeps cannot help.
 _ROUNDING = 1e-15
+_FIRST_OVERSHOOT, _LARGEST_OVERSHOOT = 0.35, 0.95
+_SWEEPS_PER_RATE = 5
+_MOST_RESTARTS = 3
+_MOST_LIFTS = 40
 
 
-@dataclass(frozen=True, eq=False)
-class Solution:
-    """A precision matrix as rows, columns and values, and how the solver ended."""
-
-    entries: Entries
-    log_determinant: float
-    residual: float
-    n_iter: int
-
-    def renumbered(self, numbers: np.ndarray) -> "Solution":
-        rows, columns, values = self.entries
-        entries = numbers[rows], numbers[columns], values
-        return Solution(entries, self.log_determinant, self.residual, self.n_iter)
-
-    def matrix(self, size: int) -> scipy.sparse.csr_array:
-        rows, columns, values = self.entries
-        return scipy.sparse.csr_array((values, (rows, columns)), shape=(size, size))
-
-
-def joined(parts: Iterable[Solution]) -> Solution:
-    """The solution for several independent groups of variables."""
-    parts = list(parts)
-    rows, columns, values = map(np.concatenate, zip(*(p.entries for p in parts), strict=True))
-    return Solution(
-        (rows, columns, values),
-        sum(part.log_determinant for part in parts),
-        max(part.residual for part in parts),
-        max(part.n_iter for part in parts),
-    )
-
-
-def isolated(numbers: np.ndarray, variances: np.ndarray, alpha: float) -> Solution:
-    """The solution for variables that have no edges."""
-    values = 1 / (variances[numbers] + alpha)
-    return Solution((numbers, numbers, values), float(np.log(values).sum()), 0.0, 0)
-
-
-def split(labels: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The variables that are alone with their label, and the groups of the others."""
-    counts = np.bincount(labels)
-    order = np.argsort(labels, kind="stable")
-    grouped = order[counts[labels[order]] > 1]
-    groups = np.split(grouped, np.cumsum(counts[counts > 1]))[:-1]
-    return np.flatnonzero(counts[labels] == 1), groups
-
-
-def screen(moments: np.ndarray, alpha: float) -> np.ndarray:
-    """Label the components of the graph |S| > α, which are those of the solution."""
-    rows, columns = np.divmod(np.flatnonzero((moments > alpha) | (moments < -alpha)), len(moments))
-    graph = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), moments.shape)
-    return connected_components(graph, directed=False)[1]
+def solve_path(moments: np.ndarray, alphas: Sequence[float], stopping: Stopping) -> list[Solution]:
+    """A solution for each penalty, each started from the one before. Descending order is best."""
+    path: list[Solution] = []
+    for alpha in alphas:
+        start = path[-1].matrix(len(moments)).toarray() if path else None
+        path.append(solve(moments, alpha, start, stopping))
+    return path
 
 
 def solve(
-    moments: np.ndarray, alpha: float, start: np.ndarray | None, rtol: float, max_iter: int
+    moments: np.ndarray, alpha: float, start: np.ndarray | None, stopping: Stopping
 ) -> Solution:
-    """Solve each component in turn. ``start`` is a dense precision matrix, or None."""
-    alone, groups = split(screen(moments, alpha))
+    """Screen, and solve each component in turn. ``start`` is a dense precision matrix, or None."""
+    alone, groups = split(dense_components(moments, alpha))
     parts = [isolated(alone, moments.diagonal(), alpha)]
     for group in groups:
-        within = np.ix_(group, group)
-        guess = None if start is None else start[within]
-        parts.append(
-            solve_component(moments[within], alpha, guess, rtol, max_iter).renumbered(group)
-        )
+        guess = None if start is None else submatrix(start, group)
+        part = _solve_component(submatrix(moments, group), alpha, guess, stopping)
+        parts.append(part.renumbered(group))
     return joined(parts)
 
 
-def solve_component(
-    moments: np.ndarray, alpha: float, start: np.ndarray | None, rtol: float, max_iter: int
-) -> Solution:
-    """Sweep until the optimality conditions hold to ``rtol``. Overwrites both matrices.
-
-    Works in units that give the fitted covariance a unit diagonal, and measures the residual
-    there. The precision is positive definite even if ``max_iter`` comes first.
-    """
-    scales = 1 / np.sqrt(moments.diagonal() + alpha)
-    weights = np.sqrt(alpha) * scales
-    moments *= scales
-    moments *= scales[:, None]
-    if start is not None:
-        start /= scales
-        start /= scales[:, None]
-    dual, coefficients = _starting_point(moments, weights, start)
-    unexplained = np.ones(len(dual))
-    # A regression that errs by a good part of the penalty could leave the next without a solution.
-    loosest = 0.02 * float(weights.min()) ** 2
-    change, goal = 1.0, rtol
-    for n_iter in range(1, max_iter + 1):
-        tolerance = max(min(0.01 * change, loosest), _ROUNDING)
-        change = sweep(moments, dual, coefficients, unexplained, weights, tolerance)
-        change = max(change, tolerance)
-        last = n_iter == max_iter or change <= 10 * _ROUNDING
-        if change <= goal or last:
-            precision = _precision(coefficients, unexplained)
-            entries = _nonzero(precision)
-            log_determinant, residual = _certify(precision, entries, moments, weights)
-            if residual <= rtol or last:
-                break
-            goal = change * max(0.5 * rtol / residual, 1e-3)
-    if residual == np.inf:
-        precision = dual.copy()
-        _invert(precision)
-        entries = _nonzero(precision)
-        log_determinant, residual = _certify(precision, entries, moments, weights)
-    rows, columns, values = entries
-    entries = rows, columns, values * (scales[rows] * scales[columns])
-    return Solution(entries, log_determinant + 2 * np.log(scales).sum(), residual, n_iter)
+def submatrix(matrix: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """A copy of these rows and columns, which are in ascending order."""
+    return matrix.copy() if len(group) == len(matrix) else matrix[np.ix_(group, group)]
 
 
 def is_definite(matrix: np.ndarray) -> bool:
-    """Whether a symmetric matrix has a Cholesky factor, with which it is overwritten."""
-    return not lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)[1]
+    """Whether the upper triangle has a Cholesky factor, with which it is overwritten."""
+    factorize = lapack.get_lapack_funcs("potrf", dtype=matrix.dtype)
+    return not factorize(matrix.T, lower=True, clean=False, overwrite_a=True)[1]
+
+
+def to_unit_diagonal(moments: np.ndarray, alpha: float) -> tuple[np.ndarray, np.ndarray]:
+    """Rescale in place so that S + αI has a unit diagonal. Returns the scales and the weights."""
+    scales = 1 / np.sqrt(moments.diagonal() + alpha)
+    moments *= scales
+    moments *= scales[:, None]
+    return scales, math.sqrt(alpha) * scales
+
+
+def cold_start(moments: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A dual within the box, which is positive definite if the moments are semidefinite."""
+    dual = moments * (1 - _free_shrinkage(moments, weights))
+    np.fill_diagonal(dual, 1)
+    return dual
+
+
+def loosest_tolerance(weights: np.ndarray) -> float:
+    """A regression that errs by much of the penalty could leave the next without a solution."""
+    return max(0.02 * float(weights.min()) ** 2, _ROUNDING)
+
+
+def _solve_component(
+    moments: np.ndarray, alpha: float, start: np.ndarray | None, stopping: Stopping
+) -> Solution:
+    """Overwrites both matrices. The residual is measured where the dual has a unit diagonal."""
+    scales, weights = to_unit_diagonal(moments, alpha)
+    if start is not None:
+        start /= scales
+        start /= scales[:, None]
+    state = _starting_point(moments, weights, start)
+    for restart in range(_MOST_RESTARTS):
+        found = _ascend(moments, weights, *state, stopping, caution=restart)
+        if found is not None:
+            return found.rescaled(scales)
+        del state
+        state = _definite_start(moments, weights, alpha)
+    raise _no_solution(alpha)
+
+
+def _ascend(
+    moments: np.ndarray,
+    weights: np.ndarray,
+    dual: np.ndarray,
+    coefficients: np.ndarray,
+    stopping: Stopping,
+    caution: int,
+) -> Solution | None:
+    """Sweep until the optimality conditions hold. None if the dual turns out to be indefinite."""
+    unexplained, changes = np.ones(len(dual)), [1.0]
+    goal, overshoot = stopping.rtol / 2, 0.0
+    loosest = loosest_tolerance(weights)
+    for n_iter in range(1, stopping.max_iter + 1):
+        tolerance = max(min(0.01 * changes[-1], loosest) * 1e-3**caution, _ROUNDING)
+        change = sweep(moments, dual, coefficients, unexplained, weights, tolerance, overshoot)
+        if change == np.inf:
+            return None
+        changes.append(max(change, tolerance))
+        overshoot = 0.0 if caution else _next_overshoot(overshoot, changes)
+        last = n_iter == stopping.max_iter or changes[-1] <= 10 * _ROUNDING
+        if changes[-1] <= goal or last:
+            found = _certify(_precision(coefficients, unexplained), moments, weights, n_iter)
+            if found is not None and (last or found.residual <= stopping.rtol):
+                return found
+            if last:
+                break
+            goal = changes[-1] * max(stopping.rtol / found.residual / 2 if found else 0, 1e-3)
+    # Stopped so early that the regressions disagree. The dual's inverse is dense, but definite.
+    return None if _invert(dual) is None else _certify(dual, moments, weights, n_iter)
+
+
+def _next_overshoot(overshoot: float, changes: list[float]) -> float:
+    """Young's best over-relaxation for the rate seen. A sweep updates each entry twice."""
+    n_sweeps = len(changes) - 1
+    if n_sweeps % _SWEEPS_PER_RATE or n_sweeps == _SWEEPS_PER_RATE:
+        return max(overshoot, _FIRST_OVERSHOOT)
+    rate = (changes[-1] / changes[-_SWEEPS_PER_RATE]) ** (0.5 / (_SWEEPS_PER_RATE - 1))
+    # At or past the best value the rate equals the overshoot, and tells nothing more.
+    if not overshoot**0.6 < rate < 1:
+        return overshoot
+    jacobi = (rate + overshoot) ** 2 / (rate * (1 + overshoot) ** 2)
+    best = 2 / (1 + math.sqrt(max(1 - jacobi, 0))) - 1
+    return min(best, (1 + 2 * overshoot) / 3, _LARGEST_OVERSHOOT)
 
 
 def _starting_point(
     moments: np.ndarray, weights: np.ndarray, start: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A positive definite dual within the box, and coefficients to go with it."""
-    dual = moments * (1 - _free_shrinkage(moments, weights))
-    np.fill_diagonal(dual, 1)
+    """A dual within the box, and coefficients to go with it."""
+    dual = cold_start(moments, weights)
     if start is None:
         return dual, np.zeros(dual.shape)
     coefficients = start / -start.diagonal()[:, None]
@@ -156,6 +159,40 @@ def _starting_point(
     return dual, coefficients
 
 
+def _definite_start(
+    moments: np.ndarray, weights: np.ndarray, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """A positive definite dual within the box even if S is indefinite, as gaps can make it.
+
+    Shrinks the whole box towards the identity until it holds one, then lets it grow back by as
+    much as each sweep has gained.
+    """
+    dual, share = cold_start(moments, weights), 1.0
+    coefficients, unexplained = np.zeros(dual.shape), np.ones(len(dual))
+    tolerance = max(1e-3 * loosest_tolerance(weights), _ROUNDING)
+    for _ in range(_MOST_LIFTS):
+        least = scipy.linalg.eigvalsh(dual, subset_by_index=(0, 0))[0]
+        margin = 0.2 * least if least > 0 else 0.1
+        growth = min((1 - margin) / max(1 - least, _ROUNDING), 1 / share)
+        dual *= growth
+        np.fill_diagonal(dual, 1)
+        share *= growth
+        if share >= 1 - _ROUNDING:
+            return dual, coefficients
+        shrunk = moments * share, dual, coefficients, unexplained, weights * math.sqrt(share)
+        if sweep(*shrunk, tolerance, 0.0) == np.inf or 0 < least < tolerance:
+            break
+    raise _no_solution(alpha)
+
+
+def _no_solution(alpha: float) -> ValueError:
+    return ValueError(
+        f"Found no positive definite matrix within alpha={alpha:g} of the covariance, which is "
+        "singular or, because of gaps or rounding, indefinite. Raise alpha, or fill any gaps "
+        "with big_trcm.impute."
+    )
+
+
 def _invert(matrix: np.ndarray) -> float | None:
     """Invert in place and return the log-determinant, or None if it is not positive definite."""
     if not is_definite(matrix):
@@ -163,25 +200,22 @@ def _invert(matrix: np.ndarray) -> float | None:
     log_determinant = 2 * float(np.log(matrix.diagonal()).sum())
     lapack.dpotri(matrix.T, lower=True, overwrite_c=True)
     _fill_lower(matrix)
-    return log_determinant
-
-
-def _nonzero(matrix: np.ndarray) -> Entries:
-    rows, columns = np.divmod(np.flatnonzero(matrix != 0), len(matrix))
-    return rows, columns, matrix[rows, columns]
+    return log_determinant if math.isfinite(log_determinant) else None
 
 
 def _certify(
-    precision: np.ndarray, entries: Entries, moments: np.ndarray, weights: np.ndarray
-) -> tuple[float, float]:
-    """The log-determinant, and how far Θ⁻¹ − S is from a subgradient of the penalty."""
+    precision: np.ndarray, moments: np.ndarray, weights: np.ndarray, n_iter: int
+) -> Solution | None:
+    """Invert Θ in place to see how far Θ⁻¹ − S is from a subgradient. None if it is indefinite."""
+    edges = np.divmod(np.flatnonzero(precision != 0), len(precision))
+    entries: Entries = (edges[0], edges[1], precision[edges])
     log_determinant = _invert(precision)
     if log_determinant is None:
-        return np.nan, np.inf
-    rows, columns, values = entries
-    pull = np.sign(values) * weights[rows] * weights[columns]
-    on_edges = np.abs(precision[rows, columns] - moments[rows, columns] - pull).max()
-    return log_determinant, max(float(on_edges), _clip_to_box(precision, moments, weights))
+        return None
+    pull = np.sign(entries[2]) * weights[edges[0]] * weights[edges[1]]
+    on_edges = float(np.abs(precision[edges] - moments[edges] - pull).max())
+    residual = max(on_edges, _clip_to_box(precision, moments, weights))
+    return Solution(entries, log_determinant, float(moments[edges] @ entries[2]), residual, n_iter)
 
 
 @compiled

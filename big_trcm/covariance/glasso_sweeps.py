@@ -24,10 +24,11 @@ def sweep(
     unexplained: np.ndarray,
     weights: np.ndarray,
     tolerance: float,
+    overshoot: float,
 ) -> float:
     """Update each row of ``dual`` in turn, and its regression on the others, in place.
 
-    Returns the largest change. A row that would make ``dual`` indefinite is left as it was.
+    Returns the largest change, or infinity if ``dual`` is no longer positive definite.
     """
     size = len(dual)
     members, row = np.empty(size, np.int64), np.empty(size)
@@ -52,9 +53,12 @@ def sweep(
             for i in members[:count]:
                 rest -= beta[i] * row[i]
             _mirror(dual, np.full(1, j), first, j)
-            if rest > 0:
-                unexplained[j], row[j] = rest, 1.0
-                change = max(change, _replace(dual[j], row))
+            if not rest > 0:
+                return np.inf
+            if overshoot:
+                _overshoot(dual[j], row, beta, moments[j], weights, weights[j], overshoot)
+            unexplained[j], row[j] = rest, 1.0
+            change = max(change, _replace(dual[j], row))
             _mirror(dual, np.arange(first, j), j, j + 1)
         _mirror(dual, np.arange(size), first, last)
     return change
@@ -93,34 +97,53 @@ def lasso(
 def _solve_on_support(
     gram: np.ndarray, target: np.ndarray, penalty: np.ndarray, beta: np.ndarray
 ) -> None:
-    """Move towards the minimum for the present signs, until a coefficient reaches zero."""
+    """Move to the minimum for the present signs, dropping coefficients that reach zero."""
     support = np.flatnonzero(beta)
     size = len(support)
-    root, goal = np.empty((size, size)), np.empty(size)
+    root, goal = np.zeros((size, size)), np.empty(size)
     for a in range(size):
-        i = support[a]
         for b in range(a + 1):
-            total = gram[i, support[b]]
+            total = gram[support[a], support[b]]
             for c in range(b):
                 total -= root[a, c] * root[b, c]
             root[a, b] = total / root[b, b] if b < a else np.sqrt(total)
         if not root[a, a] > 0:
             return
-        total = target[i] - np.copysign(penalty[i], beta[i])
-        for c in range(a):
-            total -= root[a, c] * goal[c]
-        goal[a] = total / root[a, a]
-    share, blocking = 1.0, -1
-    for a in range(size - 1, -1, -1):
-        goal[a] /= root[a, a]
-        for c in range(a):
-            goal[c] -= root[a, c] * goal[a]
-        old = beta[support[a]]
-        if goal[a] * old < 0 and old / (old - goal[a]) < share:
-            share, blocking = old / (old - goal[a]), a
-    for a in range(size):
-        old = beta[support[a]]
-        beta[support[a]] = 0.0 if a == blocking else old + share * (goal[a] - old)
+    for count in range(size, 0, -1):
+        for a in range(count):
+            total = target[support[a]] - np.copysign(penalty[support[a]], beta[support[a]])
+            for c in range(a):
+                total -= root[a, c] * goal[c]
+            goal[a] = total / root[a, a]
+        share, blocking = 1.0, -1
+        for a in range(count - 1, -1, -1):
+            value, old = goal[a] / root[a, a], beta[support[a]]
+            goal[a] = value
+            for c in range(a):
+                goal[c] -= root[a, c] * value
+            if value * old < 0 and old / (old - value) < share:
+                share, blocking = old / (old - value), a
+        for a in range(count):
+            old = beta[support[a]]
+            beta[support[a]] = 0.0 if a == blocking else old + share * (goal[a] - old)
+        if blocking < 0:
+            return
+        _drop(root, support, blocking, count)
+
+
+@compiled
+def _drop(root: np.ndarray, support: np.ndarray, position: int, count: int) -> None:
+    """Take a variable out of a Cholesky factor, and rotate what is left back into a triangle."""
+    for a in range(position, count - 1):
+        support[a] = support[a + 1]
+        for c in range(a + 2):
+            root[a, c] = root[a + 1, c]
+    for a in range(position, count - 1):
+        length = np.hypot(root[a, a], root[a, a + 1])
+        cosine, sine = root[a, a] / length, root[a, a + 1] / length
+        for b in range(a, count - 1):
+            x, y = root[b, a], root[b, a + 1]
+            root[b, a], root[b, a + 1] = cosine * x + sine * y, cosine * y - sine * x
 
 
 @compiled
@@ -221,6 +244,24 @@ def _count_above(values: np.ndarray, level: float) -> int:
     for i in range(len(values)):
         count += values[i] > level
     return count
+
+
+@compiled
+def _overshoot(
+    old: np.ndarray,
+    new: np.ndarray,
+    beta: np.ndarray,
+    target: np.ndarray,
+    weights: np.ndarray,
+    weight: float,
+    share: float,
+) -> None:
+    """Carry the entries that are not edges further in the direction they moved, within the box."""
+    for i in range(len(new)):
+        penalty, further = weight * weights[i], new[i] + share * (new[i] - old[i])
+        further = further if further < target[i] + penalty else target[i] + penalty
+        further = further if further > target[i] - penalty else target[i] - penalty
+        new[i] = further if beta[i] == 0 else new[i]
 
 
 @compiled

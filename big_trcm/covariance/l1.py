@@ -3,6 +3,7 @@
 import numpy as np
 
 from big_trcm.covariance.glasso_exact import solve
+from big_trcm.covariance.glasso_solution import Stopping
 from big_trcm.linalg.operators import Covariance
 from big_trcm.linalg.sparse_operators import SparsePrecision
 
@@ -24,4 +25,4 @@ def l1_from_moments(
     symmetric = np.add(moments, moments.T, dtype=float, order="C") / 2
     size = len(symmetric)
     guess = None if start is None else np.asarray(start.solve(np.eye(size)), float)
-    return SparsePrecision(solve(symmetric, float(alpha), guess, rtol, max_iter).matrix(size))
+    return SparsePrecision(solve(symmetric, float(alpha), guess, Stopping(rtol, max_iter)).matrix(size))
