@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from big_trcm.covariance.components import connect, flattened
 from big_trcm.covariance.pairwise import Panel, shared_sums
 from big_trcm.covariance.ranking import strength, strongest
 from big_trcm.covariance.thresholding import Rule, edge_dtype, edges_from_sums, find_edges
 from big_trcm.data.labelled import Labelled
+from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.memory import MemoryBudgetError
@@ -25,12 +28,36 @@ _TALLEST, _SHORTEST = 2000, 16
 # The driver's peak for each edge: while the CSR array is built, and while `top_k` are ranked.
 _EDGE_BYTES, _RANKED_BYTES = 80, 240
 _SAMPLE_LINES = 512
+# Below this share of all lines, comparing some with all is cheaper than finishing the triangle.
+_FEW_LINES = 1 / 4
 _REMEDY = "Pass out= a store to stream them to, raise the threshold, pass top_k="
 
 
-def read_bands(engine: Engine, x: Labelled, layout: Layout) -> tuple[list[Band], int]:
-    """The rows of the layout as bands that suit the budget, and the peak bytes of a task."""
+class Banded(NamedTuple):
+    """Bands that suit the budget, the positions of their columns, and the peak bytes of a task."""
+
+    bands: list[Band]
+    columns: np.ndarray
+    peak_bytes: int
+
+
+def read_bands(engine: Engine, x: Labelled, layout: Layout) -> Banded:
+    """The rows of the layout."""
     n_lines, length = layout.matrix_shape
+    (_, width), _ = _tile_plan(engine, n_lines, length)
+    transpose = length > max(n_lines, width)
+    blocks = row_blocks(engine, x.values, layout.transposed if transpose else layout, x.dtype)
+    return as_bands(engine, blocks, transpose=transpose)
+
+
+def as_bands(engine: Engine, blocks: RowBlocks, *, transpose: bool) -> Banded:
+    """The rows of the blocks, or their columns."""
+    shape, peak_bytes = _tile_plan(engine, *blocks.shape[:: -1 if transpose else 1])
+    columns = np.concatenate(blocks.rows) if transpose else np.arange(blocks.shape[1])
+    return Banded(cut_into_bands(engine, blocks, shape, transpose=transpose), columns, peak_bytes)
+
+
+def _tile_plan(engine: Engine, n_lines: int, length: int) -> tuple[tuple[int, int], int]:
     # The other half of the budget is for tiles that are kept in memory.
     room = engine.plan.budget // (2 * engine.plan.threads)
     side = min(max(math.isqrt(room // (_PAIR_BYTES + _CELL_BYTES)), _SHORTEST), _TALLEST)
@@ -38,9 +65,7 @@ def read_bands(engine: Engine, x: Labelled, layout: Layout) -> tuple[list[Band],
     width = min(length, side**2 // height)
     peak_bytes = height * (height * _PAIR_BYTES + width * _CELL_BYTES)
     engine.plan.concurrency(peak_bytes, "comparing lines")
-    transpose = length > max(n_lines, width)
-    blocks = row_blocks(engine, x.values, layout.transposed if transpose else layout, x.dtype)
-    return cut_into_bands(engine, blocks, (height, width), transpose=transpose), peak_bytes
+    return (height, width), peak_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +133,52 @@ class EdgeSearch:
         error = 2 * shares.std(ddof=1) / math.sqrt(size)
         return round(n_pairs * shares.mean()), round(n_pairs * max(shares.mean() - 3 * error, 0))
 
+    def components(self) -> np.ndarray:
+        """Label each line with the first of those that edges above the threshold connect it to.
+
+        Edges are not kept. Once most lines are connected, pairs of those can add nothing, so a
+        graph with a giant component takes far fewer than all pairs.
+        """
+        search = replace(self, rule=replace(self.rule, spanning=True))
+        labels, usable = np.arange(len(self.scale)), self.scale > 0
+
+        def absorb(pieces: Iterator[Kept]) -> np.ndarray:
+            for edges in map(load, pieces):
+                connect(labels, edges["row"].astype(np.intp), edges["column"].astype(np.intp))
+            return flattened(labels)
+
+        for offsets in self._rounds(first=2):
+            outside = usable & (labels != np.bincount(labels).argmax())
+            if offsets.start and outside.sum() <= _FEW_LINES * usable.sum():
+                return absorb(search._touching(outside)) if outside.any() else labels
+            absorb(search._visit(offsets, self._floor(), Shelf()))
+        return labels
+
+    def _panel(self, band: Band, floor: np.ndarray) -> Panel:
+        moments, scale = self.moments[band.rows], self.scale[band.rows]
+        has_gaps = bool(np.any(moments["count"][scale > 0] < self.rule.n_observations))
+        return Panel(band, moments, scale, floor[band.rows], has_gaps)
+
+    def _rounds(self, first: int) -> Iterator[range]:
+        """Distances between panels, in runs that each take about as long as all before."""
+        start = 0
+        while start < len(self.bands):
+            stop = min(max(2 * start, first), len(self.bands))
+            yield range(start, stop)
+            start = stop
+
+    def _touching(self, wanted: np.ndarray) -> Iterator[Kept]:
+        """The edges with an end among the wanted lines, some of them twice or as loops."""
+        scattered = select_rows(self.bands, wanted)
+        shelf = self.engine.shelf(8 * int(wanted.sum()) * self.rule.n_observations)
+        tasks = [(shelf, tile) for band in scattered for tile in band.tiles]
+        kept = self.engine.map(Shelf.put, tasks, label="gathering", peak_bytes=self.peak_bytes)
+        tiles = iter(list(kept))
+        bands = [Band(band.rows, [next(tiles) for _ in band.tiles], shelf) for band in scattered]
+        n_own = len(bands)
+        pairs = [(i, n_own + j) for i in range(n_own) for j in range(len(self.bands))]
+        return self._compare([*bands, *self.bands], pairs, self._floor(), Shelf())
+
     def _refusal(self, count: str, nbytes: int, remedy: str) -> MemoryBudgetError:
         return MemoryBudgetError(
             f"The result has {count} edges, which need {nbytes / 1e6:,.1f} MB, but the budget is "
@@ -124,9 +195,7 @@ class EdgeSearch:
         those found, so it turns up about ``top_k`` for each line.
         """
         best, floor = np.empty(0, self.edge_dtype), self._floor()
-        start = 0
-        while start < len(self.bands):
-            offsets = range(start, min(max(2 * start, 1), len(self.bands)))
+        for offsets in self._rounds(first=1):
             pieces, size = [], 0
             for piece in self._visit(offsets, floor, shelf):
                 pieces.append(load(piece))
@@ -135,7 +204,7 @@ class EdgeSearch:
                     best, _ = self._prune([best, *pieces])
                     pieces, size = [], 0
             best, weakest = self._prune([best, *pieces])
-            floor, start = np.maximum(floor, weakest), offsets.stop
+            floor = np.maximum(floor, weakest)
         return best
 
     def _floor(self) -> np.ndarray:
@@ -150,8 +219,15 @@ class EdgeSearch:
 
     def _visit(self, offsets: range, floor: np.ndarray, shelf: Shelf) -> Iterator[Kept]:
         """The edges of the pairs of panels that lie this far apart."""
-        panels = [self._panel(band, floor) for band in self.bands]
-        pairs = np.array([(i, i + step) for step in offsets for i in range(len(panels) - step)])
+        pairs = [(i, i + step) for step in offsets for i in range(len(self.bands) - step)]
+        return self._compare(self.bands, pairs, floor, shelf)
+
+    def _compare(
+        self, bands: list[Band], pairs: list[tuple[int, int]], floor: np.ndarray, shelf: Shelf
+    ) -> Iterator[Kept]:
+        panels = [self._panel(band, floor) for band in bands]
+        usable = [panel.scale.any() for panel in panels]
+        pairs = [(i, j) for i, j in pairs if usable[i] and usable[j]]
         n_threads = self.engine.plan.threads * self.engine.plan.workers
         n_parts = min(n_threads, len(self.bands[0].tiles))
         if len(pairs) < n_parts:
@@ -161,18 +237,13 @@ class EdgeSearch:
             self.engine,
             _shelve_edges,
             panels,
-            pairs,
+            np.array(pairs),
             self.rule,
             shelf,
             label="comparing lines",
             peak_bytes=self.peak_bytes,
         )
         return (piece for piece in pieces if piece is not None)
-
-    def _panel(self, band: Band, floor: np.ndarray) -> Panel:
-        moments, scale = self.moments[band.rows], self.scale[band.rows]
-        has_gaps = bool(np.any(moments["count"][scale > 0] < self.rule.n_observations))
-        return Panel(band, moments, scale, floor[band.rows], has_gaps)
 
     def _in_parts(self, left: Panel, right: Panel, n_parts: int) -> np.ndarray:
         """Share one pair's observations among the threads, when there are too few pairs."""

@@ -21,6 +21,8 @@ _FIRST_OVERSHOOT, _LARGEST_OVERSHOOT = 0.35, 0.95
 _SWEEPS_PER_RATE = 5
 _MOST_RESTARTS = 3
 _MOST_LIFTS = 40
+# A correlation matrix whose inverse has a larger trace is singular but for rounding.
+_LARGEST_INFLATION = 1e12
 
 
 def solve_path(moments: np.ndarray, alphas: Sequence[float], stopping: Stopping) -> list[Solution]:
@@ -81,6 +83,8 @@ def _solve_component(
 ) -> Solution:
     """Overwrites both matrices. The residual is measured where the dual has a unit diagonal."""
     scales, weights = to_unit_diagonal(moments, alpha)
+    if alpha == 0:
+        return _unpenalized(moments).rescaled(scales)
     if start is not None:
         start /= scales
         start /= scales[:, None]
@@ -92,6 +96,18 @@ def _solve_component(
         del state
         state = _definite_start(moments, weights, alpha)
     raise _no_solution(alpha)
+
+
+def _unpenalized(moments: np.ndarray) -> Solution:
+    precision = moments.copy()
+    regular = _invert(precision) is not None and precision.trace() < _LARGEST_INFLATION
+    found = _certify(precision, moments, np.zeros(len(moments)), 1) if regular else None
+    if found is None:
+        raise ValueError(
+            "alpha=0 asks for the inverse of the covariance, but that is singular, as it is "
+            "whenever there are no more samples than variables. Give a positive alpha."
+        )
+    return found
 
 
 def _ascend(
@@ -170,7 +186,7 @@ def _definite_start(
     dual, share = cold_start(moments, weights), 1.0
     coefficients, unexplained = np.zeros(dual.shape), np.ones(len(dual))
     tolerance = max(1e-3 * loosest_tolerance(weights), _ROUNDING)
-    for _ in range(_MOST_LIFTS):
+    for lifts_left in range(_MOST_LIFTS, 0, -1):
         least = scipy.linalg.eigvalsh(dual, subset_by_index=(0, 0))[0]
         margin = 0.2 * least if least > 0 else 0.1
         growth = min((1 - margin) / max(1 - least, _ROUNDING), 1 / share)
@@ -180,7 +196,8 @@ def _definite_start(
         if share >= 1 - _ROUNDING:
             return dual, coefficients
         shrunk = moments * share, dual, coefficients, unexplained, weights * math.sqrt(share)
-        if sweep(*shrunk, tolerance, 0.0) == np.inf or 0 < least < tolerance:
+        stalled = 0 < 2 * least * lifts_left < 1 - share and lifts_left < _MOST_LIFTS
+        if stalled or sweep(*shrunk, tolerance, 0.0) == np.inf:
             break
     raise _no_solution(alpha)
 

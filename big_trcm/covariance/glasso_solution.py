@@ -62,6 +62,11 @@ def joined(parts: Iterable[Solution]) -> Solution:
     )
 
 
+def joined_paths(paths: list[list[Solution]], groups: list[np.ndarray]) -> list[Solution]:
+    """One path for all the groups, from a path for each in its own numbering."""
+    return [joined(map(Solution.renumbered, step, groups)) for step in zip(*paths, strict=True)]
+
+
 def isolated(numbers: np.ndarray, variances: np.ndarray, alpha: float) -> Solution:
     """The solution for variables that have no edges."""
     values = 1 / (variances[numbers] + alpha)
@@ -70,16 +75,16 @@ def isolated(numbers: np.ndarray, variances: np.ndarray, alpha: float) -> Soluti
 
 
 def as_operator(
-    exact: scipy.sparse.csr_array, factor: scipy.sparse.csr_array
+    exact: scipy.sparse.csr_array, factor: scipy.sparse.csr_array, order: np.ndarray
 ) -> SparsePrecision | InverseCholesky:
     """The covariance whose inverse is ``exact + factor.T @ factor``.
 
-    The two cover different variables, and the factor is lower triangular.
+    The two cover different variables, and the factor is lower triangular in ``order``.
     """
     if not factor.nnz:
         return SparsePrecision(exact)
     padding = scipy.sparse.diags_array(np.sign(factor.diagonal()), format="csr")
     others = SparsePrecision(exact + padding).cholesky
     approximate = factor.diagonal() > 0
-    order = np.concatenate([others.order[~approximate[others.order]], np.flatnonzero(approximate)])
+    order = np.concatenate([others.order[~approximate[others.order]], order[approximate[order]]])
     return InverseCholesky(others.factor - padding + factor, order)

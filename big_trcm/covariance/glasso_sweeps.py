@@ -46,15 +46,15 @@ def sweep(
                 _mirror(dual, used, first, j)
                 _regress(dual, moments[j], weights, weights[j], used, beta, tolerance)
                 _combine(dual, used, beta, row)
+                rest = 1.0
+                for i in used:
+                    rest -= beta[i] * row[i]
+                if not 0 < rest < 2:
+                    return np.inf
                 if not _violations(moments[j], row, weights, j, used, tolerance, excess):
                     break
                 count = _admit(excess, members, count)
-            rest = 1.0
-            for i in members[:count]:
-                rest -= beta[i] * row[i]
             _mirror(dual, np.full(1, j), first, j)
-            if not rest > 0:
-                return np.inf
             if overshoot:
                 _overshoot(dual[j], row, beta, moments[j], weights, weights[j], overshoot)
             unexplained[j], row[j] = rest, 1.0
@@ -90,14 +90,18 @@ def lasso(
                         slope[b] -= step * gram[a, b]
             if largest <= tolerance:
                 return
-        _solve_on_support(gram, target, penalty, beta)
+        if not _solve_on_support(gram, target, penalty, beta):
+            return
 
 
 @compiled
 def _solve_on_support(
     gram: np.ndarray, target: np.ndarray, penalty: np.ndarray, beta: np.ndarray
-) -> None:
-    """Move to the minimum for the present signs, dropping coefficients that reach zero."""
+) -> bool:
+    """Move to the minimum for the present signs, dropping coefficients that reach zero.
+
+    Returns whether there is one.
+    """
     support = np.flatnonzero(beta)
     size = len(support)
     root, goal = np.zeros((size, size)), np.empty(size)
@@ -108,7 +112,7 @@ def _solve_on_support(
                 total -= root[a, c] * root[b, c]
             root[a, b] = total / root[b, b] if b < a else np.sqrt(total)
         if not root[a, a] > 0:
-            return
+            return False
     for count in range(size, 0, -1):
         for a in range(count):
             total = target[support[a]] - np.copysign(penalty[support[a]], beta[support[a]])
@@ -127,8 +131,9 @@ def _solve_on_support(
             old = beta[support[a]]
             beta[support[a]] = 0.0 if a == blocking else old + share * (goal[a] - old)
         if blocking < 0:
-            return
+            break
         _drop(root, support, blocking, count)
+    return True
 
 
 @compiled

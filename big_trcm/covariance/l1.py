@@ -2,10 +2,16 @@
 
 import numpy as np
 
+from big_trcm.covariance.edge_search import as_bands
+from big_trcm.covariance.glasso_data import StreamedMoments
 from big_trcm.covariance.glasso_exact import solve
-from big_trcm.covariance.glasso_solution import Stopping
+from big_trcm.covariance.glasso_fitting import Settings, fit_path
+from big_trcm.covariance.glasso_solution import Stopping, as_operator
+from big_trcm.covariance.maxdet import N_NEIGHBORS
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance
-from big_trcm.linalg.sparse_operators import SparsePrecision
+from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 
 
 def l1_from_moments(
@@ -26,3 +32,34 @@ def l1_from_moments(
     size = len(symmetric)
     guess = None if start is None else np.asarray(start.solve(np.eye(size)), float)
     return SparsePrecision(solve(symmetric, float(alpha), guess, Stopping(rtol, max_iter)).matrix(size))
+
+
+def l1_from_blocks(
+    engine: Engine,
+    blocks: RowBlocks,
+    alpha: float,
+    *,
+    transpose: bool = False,
+    max_exact: int = 2000,
+    refit: bool = True,
+    seed: int = 0,
+    rtol: float = 1e-6,
+    max_iter: int = 1000,
+) -> tuple[SparsePrecision | InverseCholesky, bool]:
+    """From complete, centred blocks X, with S = XXᵀ / n_columns; also whether it is approximate.
+
+    With ``transpose`` the columns are the variables, and S = XᵀX / n_rows. The blocks are read
+    once, into a working copy. Components of more than ``max_exact`` variables get the max-det
+    approximation.
+
+    The lasso leaves correlated whatever has less variance than α, which in a smooth field is
+    most of what sets neighbors apart. So with ``refit`` the approximation uses the lasso only to
+    choose neighbors, and fits them under a ridge that fades as the samples come to outnumber them.
+    """
+    size = blocks.shape[transpose]
+    moments = StreamedMoments.of_centred(engine, as_bands(engine, blocks, transpose=transpose), size)
+    share = min(N_NEIGHBORS / len(moments.columns), 1) if refit else None
+    settings = Settings(Stopping(rtol, max_iter), max_exact, seed, share)
+    (fit,) = fit_path(moments, [float(alpha)], settings)
+    operator = as_operator(fit.exact.matrix(size), fit.factor.matrix(size), settings.order(size))
+    return operator, isinstance(operator, InverseCholesky)

@@ -169,12 +169,12 @@ def sparse_covariance(
     output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
 
     with Engine(memory, scratch, progress) as engine:
-        bands, peak_bytes = read_bands(engine, data, layout)
+        bands, _, peak_bytes = read_bands(engine, data, layout)
         moments = line_moments(engine, bands, peak_bytes)
-        min_periods = _choose_min_periods(min_periods, int(moments["count"].max()))
+        min_periods = choose_min_periods(min_periods, int(moments["count"].max()))
         empty = moments["count"] < min_periods
         spread = np.where(empty, 0, deviations(moments))
-        scale = np.sign(spread) if correlation else _check_range(spread)
+        scale = np.sign(spread) if correlation else check_range(spread)
         limit = top_k if top_k is not None and top_k < n_lines - 1 else None
         rule = Rule(length, bool(correlation), min_periods, float(threshold or 0), limit)
         search = EdgeSearch(engine, bands, moments, scale, rule, peak_bytes)
@@ -217,11 +217,7 @@ def _check_settings(
         )
     if soft and threshold is None:
         raise ValueError("soft=True shrinks the entries by the threshold, so pass threshold= too.")
-    if not isinstance(axis, Integral) or axis not in (0, 1):
-        raise ValueError(
-            f"axis={axis!r} must be 0, to compare rows, or 1, to compare columns. Use dim= to say "
-            "which axes form the columns."
-        )
+    check_axis(axis)
     for name, value, least in (
         ("top_k", top_k, 1),
         ("min_periods", min_periods, 2),
@@ -231,7 +227,15 @@ def _check_settings(
             raise ValueError(f"{name}={value!r} must be a whole number, {least} or more.")
 
 
-def _choose_min_periods(given: int | None, fullest: int) -> int:
+def check_axis(axis: Any) -> None:
+    if not isinstance(axis, Integral) or axis not in (0, 1):
+        raise ValueError(
+            f"axis={axis!r} must be 0, to compare rows, or 1, to compare columns. Use dim= to say "
+            "which axes form the columns."
+        )
+
+
+def choose_min_periods(given: int | None, fullest: int) -> int:
     if fullest < (given or 2):
         raise ValueError(
             f"No line has more than {fullest} observed values, but {given or 2} are needed. Check "
@@ -241,7 +245,7 @@ def _choose_min_periods(given: int | None, fullest: int) -> int:
     return int(given or min(_SAFE_PERIODS, max(math.ceil(fullest / 2), 3), fullest))
 
 
-def _check_range(spread: np.ndarray) -> np.ndarray:
+def check_range(spread: np.ndarray) -> np.ndarray:
     extreme = spread[(spread > 1e150) | ((spread > 0) & (spread < 1e-150))]
     if len(extreme):
         raise ValueError(

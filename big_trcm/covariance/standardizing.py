@@ -22,7 +22,7 @@ def line_moments(engine: Engine, bands: Sequence[Band], peak_bytes: int) -> np.n
         band.part(start, len(band.tiles)) for band in bands for start in range(len(band.tiles))
     ]
     results = engine.map(_describe, list(zip(parts)), label="centring", peak_bytes=peak_bytes)
-    moments = np.zeros(sum(len(band.rows) for band in bands), MOMENTS)
+    moments = np.zeros(1 + max(band.rows.max() for band in bands), MOMENTS)
     for part, found in zip(parts, results, strict=True):
         infinite = part.rows[~np.isfinite(found["norm"])]
         if len(infinite):
@@ -52,7 +52,7 @@ def paired_products(
     right_moments: np.ndarray,
     pairs: tuple[np.ndarray, np.ndarray],
 ) -> np.ndarray:
-    """Chosen entries of the product of two tiles' scores, in float64. They must have no gaps."""
+    """Chosen entries of the product of two tiles' scores, in float64. Gaps count as zero."""
     return _paired_products(
         left,
         left_moments,
@@ -62,6 +62,22 @@ def paired_products(
         _gains(right_moments),
         *pairs,
     )
+
+
+def about_zero(moments: np.ndarray) -> np.ndarray:
+    """The moments of the same lines if their mean is known to be zero."""
+    known = np.zeros_like(moments)
+    mean = moments["origin"] + moments["shift"]
+    known["count"] = moments["count"]
+    known["norm"] = np.hypot(moments["norm"], mean * np.sqrt(moments["count"]))
+    return known
+
+
+def add_local_products(
+    tile: np.ndarray, moments: np.ndarray, groups: np.ndarray, products: np.ndarray
+) -> None:
+    """Add the Gram matrix of the scores of each group of lines. Line −1 is zero."""
+    _add_local_products(tile, moments, _gains(moments), groups, products)
 
 
 def _gains(moments: np.ndarray) -> np.ndarray:
@@ -133,6 +149,29 @@ def _standardize(
         origin, shift, gain = moments[i]["origin"], moments[i]["shift"], gains[i]
         for k in range(tile.shape[1]):
             scores[i, k] = _score(tile[i, k], origin, shift, gain)
+
+
+@compiled
+def _add_local_products(
+    tile: np.ndarray,
+    moments: np.ndarray,
+    gains: np.ndarray,
+    groups: np.ndarray,
+    products: np.ndarray,
+) -> None:
+    size, width = groups.shape[1], tile.shape[1]
+    scores, gram = np.empty((size, width)), np.empty((size, size))
+    for group in range(len(groups)):
+        for slot in range(size):
+            i = groups[group, slot]
+            origin, shift, gain = moments[i]["origin"], moments[i]["shift"], gains[i] * (i >= 0)
+            line, out = tile[i], scores[slot]
+            for k in range(width):
+                out[k] = _score(line[k], origin, shift, gain)
+        np.dot(scores, scores.T, gram)
+        for a in range(size):
+            for b in range(size):
+                products[group, a, b] += gram[a, b]
 
 
 @compiled

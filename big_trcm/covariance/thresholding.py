@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from big_trcm.covariance.components import connect
 from big_trcm.covariance.pairwise import (
     Panel,
     exact_products,
@@ -32,13 +33,17 @@ _SMALLEST = 2.0**-40
 
 @dataclass(frozen=True)
 class Rule:
-    """How the value of an edge is found, and which edges are kept."""
+    """How the value of an edge is found, and which edges are kept.
+
+    If only ``spanning`` ones are wanted, an edge may be dropped if others connect its ends.
+    """
 
     n_observations: int
     correlation: bool
     min_periods: int
     threshold: float
     top_k: int | None
+    spanning: bool = False
 
 
 def edge_dtype(index: np.dtype) -> np.dtype:
@@ -117,9 +122,12 @@ def _judge(pairs: Pairs, scores: np.ndarray, left: Panel, right: Panel, rule: Ru
     kept &= np.abs(scores) > _NOISE
     i, j, values = i[kept], j[kept], values[kept]
     rows, columns = left.band.rows, right.band.rows
+    offset = 0 if left is right else len(rows)
     if rule.top_k and len(values) > rule.top_k * (len(rows) + len(columns)):
-        offset = 0 if left is right else len(rows)
         kept, _ = strongest(i, j + offset, values, np.concatenate([rows, columns]), rule.top_k)
+        i, j, values = i[kept], j[kept], values[kept]
+    if rule.spanning:
+        kept = connect(np.arange(len(rows) + len(columns)), i, j + offset)
         i, j, values = i[kept], j[kept], values[kept]
     edges = np.empty(len(values), edge_dtype(rows.dtype))
     edges["row"], edges["column"] = np.minimum(rows[i], columns[j]), np.maximum(rows[i], columns[j])
