@@ -42,8 +42,8 @@ class Source:
     ----------
     description : str
         What to call the source in a message.
-    n_ratings : int
-        An estimate, for planning.
+    n_ratings : int or None
+        An estimate for planning, if there is one.
     peak_bytes : int
         What a task needs in order to load a batch.
     names : pair
@@ -56,7 +56,7 @@ class Source:
 
     handles: Sequence[Handle]
     description: str
-    n_ratings: int
+    n_ratings: int | None
     peak_bytes: int
     names: tuple = (None, None)
     labels: tuple[pd.Index, pd.Index] | None = None

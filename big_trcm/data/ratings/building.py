@@ -33,7 +33,10 @@ def build(
     engine: Engine, source: Source, duplicates: Duplicates = "error", output: Output | None = None
 ) -> Ratings:
     """Read a source once, and sort its ratings into partitions."""
-    parsed = engine.shelf(_SHELF_BYTES * source.n_ratings)
+    if source.n_ratings is None:
+        parsed = engine.scratch_shelf(0)
+    else:
+        parsed = engine.shelf(_SHELF_BYTES * source.n_ratings)
     tasks = [(handle, parsed) for handle in source.handles]
     found = engine.reduce(
         tally, tasks, merge, label="reading ratings", peak_bytes=source.peak_bytes

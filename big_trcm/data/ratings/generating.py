@@ -6,7 +6,6 @@ import os
 import tempfile
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -163,7 +162,7 @@ def _shelved(population: Population, shelf: Shelf) -> Deferred:
 
 def _check_size(shape: tuple[int, int], n_ratings: int, rank: int) -> None:
     numbers = (*np.atleast_1d(shape), n_ratings, rank)
-    if len(numbers) != 4 or not all(isinstance(n, Integral) and n > 0 for n in numbers):
+    if len(numbers) != 4 or not all(isinstance(n, int | np.integer) and n > 0 for n in numbers):
         raise ValueError(
             f"Got shape={shape!r}, n_ratings={n_ratings!r} and rank={rank!r}; the shape must be "
             "two positive integers, and the others one each."

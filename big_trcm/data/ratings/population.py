@@ -14,7 +14,7 @@ FIRST_DAY = np.datetime64("1999-11-11")
 N_DAYS = 2243
 
 # Spreads on the log scale, which give the Netflix Prize's median and mean counts at its size.
-_ACTIVITY_SPREAD = 1.65
+_ACTIVITY_SPREAD = 1.6
 _POPULARITY_SPREAD = 2.43
 # In stars.
 _MEAN, _USER_BIAS, _FILM_BIAS, _INTERACTION, _NOISE = 3.3, 0.45, 0.4, 0.55, 0.75

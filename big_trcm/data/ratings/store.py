@@ -2,10 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,8 @@ from big_trcm.engine.handles import Deferred
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.locations import Location, StorageOptions
 from big_trcm.storage.output import Output
+
+T = TypeVar("T")
 
 _TASK_BYTES = 96
 
@@ -136,7 +138,8 @@ class Ratings:
         )
         with Engine() as engine, output.open() as group:
             place = Destination.create(engine, self._contents.packing, self.partition_sizes, group)
-            written = self._map(engine, _copy, lambda k: (place.writer(k),), "saving ratings")
+            tasks, peak_bytes = self._tasks(lambda k: (place.writer(k),))
+            written = engine.map(_copy, tasks, label="saving ratings", peak_bytes=peak_bytes)
             place.collect(engine, self._contents.labels, written)
 
     def split(
@@ -152,27 +155,64 @@ class Ratings:
 
         The draw depends only on the seed and the pair. Both parts keep the shape and labels.
         """
+        splitting.check_share(share)
         with Engine(memory, scratch, progress) as engine:
             return self._divide(engine, functools.partial(splitting.at_random, share, seed))
+
+    def split_by_time(
+        self,
+        at: Any = None,
+        *,
+        share: float | None = None,
+        last: int | None = None,
+        memory: int | str | None = None,
+        scratch: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+    ) -> tuple["Ratings", "Ratings"]:
+        """Hold out the latest ratings; return the rest and those held out. Give one of:
+
+        Parameters
+        ----------
+        at : date or number
+            Hold out those from this time on. Against a date, numeric times are Unix seconds.
+        share : float
+            Hold out the latest share, and any that tie with the earliest of them.
+        last : int
+            Hold out this many of each row, but never its only rating or its earliest.
+        """
+        if sum(option is not None for option in (at, share, last)) != 1:
+            raise ValueError("Give exactly one of at=, share= and last=.")
+        if (time_range := self._contents.packing.time_range) is None:
+            raise ValueError("These ratings have no times. Read them with time= their column.")
+        with Engine(memory, scratch, progress) as engine:
+            reduce = functools.partial(self._reduce, engine)
+            if last is not None:
+                return self._divide(engine, splitting.last_of_rows(reduce, self.row_counts, last))
+            if share is not None:
+                at = splitting.start_of_share(reduce, time_range, self.n_ratings, share)
+            return self._divide(engine, splitting.from_time(at, time_range))
+
+    def _reduce(self, engine: Engine, kernel: Callable[..., T], combine: Callable[[T, T], T]) -> T:
+        tasks, peak_bytes = self._tasks(lambda _: (kernel, self.by_rows))
+        return engine.reduce(_apply, tasks, combine, label="ranking times", peak_bytes=peak_bytes)
 
     def _divide(self, engine: Engine, rule: Rule) -> tuple["Ratings", "Ratings"]:
         place = Destination.create(engine, self._contents.packing, self.partition_sizes)
         shared = (rule, self.by_rows, place.writer(0))
-        halves = self._map(engine, _divide, lambda _: shared, "splitting ratings")
+        tasks, peak_bytes = self._tasks(lambda _: shared)
+        halves = engine.map(_divide, tasks, label="splitting ratings", peak_bytes=peak_bytes)
         kept, held = (
             self.from_contents(place.collect(engine, self._contents.labels, half), self.sources)
             for half in zip(*halves, strict=True)
         )
         return kept, held
 
-    def _map(
-        self, engine: Engine, kernel: Callable[..., Any], extras: Callable[[int], tuple], label: str
-    ) -> Iterator[Any]:
+    def _tasks(self, extras: Callable[[int], tuple]) -> tuple[list[tuple], int]:
+        """A task for each partition, and the memory that one needs."""
         tasks = [
             (handle, lines.start, *extras(k)) for k, (lines, handle) in enumerate(self.partitions)
         ]
-        peak_bytes = _TASK_BYTES * int(self.partition_sizes.max())
-        return engine.map(kernel, tasks, label=label, peak_bytes=peak_bytes)
+        return tasks, _TASK_BYTES * int(self.partition_sizes.max())
 
     def _whole(self) -> Partition:
         parts = [handle.load() for _, handle in self.partitions]
@@ -188,6 +228,10 @@ def _copy(partition: Partition, _: int, write: Callable[[Partition], Written]) -
     return write(partition)
 
 
+def _apply(partition: Partition, first: int, kernel: Callable[..., T], by_rows: bool) -> T:
+    return kernel(partition, *partition.pairs(first, by_rows))
+
+
 def _divide(
     partition: Partition,
     first: int,
@@ -195,5 +239,5 @@ def _divide(
     by_rows: bool,
     write: Callable[[Partition], Written],
 ) -> tuple[Written, Written]:
-    held = rule(partition, *partition.pairs(first, by_rows))
+    held = _apply(partition, first, rule, by_rows)
     return write(partition.select(~held)), write(partition.select(held))

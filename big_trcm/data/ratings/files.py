@@ -1,0 +1,174 @@
+"""Finding the files of ratings that a path stands for, and opening them."""
+
+import codecs
+import contextlib
+import glob
+import lzma
+import posixpath
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+
+import fsspec
+import pyarrow as pa
+
+from big_trcm.storage import locations
+from big_trcm.storage.locations import Location, StorageOptions
+
+T = TypeVar("T")
+
+_PARQUET = r"\.(parquet|parq|pq)"
+_PACKED = r"(\.(gz|bz2|xz|zip))?"
+# What to take from a directory: the first of these that matches the name of any file.
+_IN_DIRECTORY = (
+    rf"(ratings?\.(csv|dat)|u\.data){_PACKED}",
+    rf"(mv|combined_data)_\d+\.txt{_PACKED}",
+    rf".*{_PARQUET}",
+    rf"(?!readme).*\.(csv|tsv|txt|dat){_PACKED}",
+)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass(frozen=True)
+class File:
+    """A file at a resolved location. ``encoding`` holds unless it has a byte-order mark."""
+
+    location: str
+    size: int
+    encoding: str = "utf-8"
+    storage_options: StorageOptions = None
+
+    @property
+    def is_parquet(self) -> bool:
+        return bool(re.search(f"{_PARQUET}$", self.location, re.IGNORECASE))
+
+    @property
+    def compression(self) -> str | None:
+        return fsspec.utils.infer_compression(self.location)
+
+    def is_plain(self) -> bool:
+        """Whether it is uncompressed UTF-8, which can be read from any byte on."""
+        with self._open_bytes() as stream:
+            return not self.compression and self._codec(stream) == "utf-8"
+
+    @contextlib.contextmanager
+    def open_text(self) -> Iterator[IO[bytes]]:
+        """The text as UTF-8 bytes."""
+        with self._open_bytes() as stream:
+            codec = self._codec(stream)
+            try:
+                yield pa.transcoding_input_stream(pa.PythonFile(stream, "r"), codec, "utf-8")
+            except UnicodeError as error:
+                raise ValueError(
+                    f"{self.location} is not {codec} text ({error}). Pass its encoding, as in "
+                    "encoding='cp1252', or save it as CSV in UTF-8."
+                ) from None
+
+    @contextlib.contextmanager
+    def open_parquet(self) -> Iterator[Any]:
+        import pyarrow.parquet  # Slow to import, and seldom needed.
+
+        with self._open_bytes() as stream:
+            yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+    @contextlib.contextmanager
+    def _open_bytes(self) -> Iterator[IO[bytes]]:
+        fs, path = locations.filesystem(self.location, self.storage_options)
+        try:
+            with fs.open(path, "rb") as raw:
+                if self.compression == "zip":
+                    stream = self._only_member(zipfile.ZipFile(raw))
+                else:
+                    stream = fsspec.compression.compr[self.compression](raw, mode="r")
+                with stream:
+                    yield stream
+        except (FileNotFoundError, PermissionError):
+            raise
+        except _DAMAGE as error:
+            raise OSError(
+                f"Cannot read {self.location}, which is damaged or not what its name says: {error}"
+            ) from error
+
+    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
+        names = [name for name in archive.namelist() if _is_visible(name) and name[-1] != "/"]
+        chosen = names if len(names) == 1 else _choose(names)
+        if len(chosen) != 1:
+            raise ValueError(f"{self.location} holds {len(names)} files. Unpack it first.")
+        return archive.open(chosen[0])
+
+    def _codec(self, stream: IO[bytes]) -> str:
+        start = stream.read(4)
+        stream.seek(0)
+        marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+        return next(marked, self.encoding)
+
+
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid)
+
+
+def find_files(
+    paths: Iterable[Location], encoding: str, storage_options: StorageOptions
+) -> list[File]:
+    """The files that paths, directories and glob patterns stand for, each group in name order."""
+    files = []
+    for location in map(locations.resolve, paths):
+        fs, path = locations.filesystem(location, storage_options)
+        if fs.isdir(path):
+            listed = fs.find(path, detail=True)
+            names = _choose(name.removeprefix(f"{path}/") for name in listed)
+            found = [f"{path}/{name}" for name in names]
+        elif fs.exists(path):
+            listed, found = {}, [path]
+        else:
+            listed = fs.glob(path, detail=True) if glob.has_magic(path) else {}
+            found = sorted(name for name in listed if not fs.isdir(name))
+        if not found:
+            raise FileNotFoundError(
+                f"There is no file of ratings at {location}. Give a CSV, TSV or Parquet file, a "
+                "directory of such files, or one from MovieLens or the Netflix Prize."
+            )
+        for name in found:
+            info = listed.get(name, {})
+            size = info["size"] if info and not info.get("islink") else fs.size(name)
+            place = fs.unstrip_protocol(name) if locations.is_url(location) else name
+            files.append(File(place, size or 0, encoding, storage_options))
+    return files
+
+
+def describe(files: Sequence[File]) -> str:
+    more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+    return files[0].location + more
+
+
+def grouped(items: Sequence[T], sizes: Sequence[int], most: int) -> list[list[T]]:
+    """Consecutive items in groups of at most this size, unless one alone is larger."""
+    groups: list[list[T]] = []
+    room = -1
+    for item, size in zip(items, sizes, strict=True):
+        if size > room:
+            groups.append([])
+            room = most
+        groups[-1].append(item)
+        room -= size
+    return groups
+
+
+def _choose(names: Iterable[str]) -> list[str]:
+    visible = sorted(filter(_is_visible, names))
+    for pattern in _IN_DIRECTORY:
+        if chosen := [n for n in visible if re.fullmatch(pattern, posixpath.basename(n), re.I)]:
+            return chosen
+    return []
+
+
+def _is_visible(name: str) -> bool:
+    return not any(part.startswith((".", "_")) for part in name.split("/"))
