@@ -1,0 +1,1 @@
+"""NIfTI images in and out, as (voxel, time) arrays."""
