@@ -15,7 +15,7 @@ from big_trcm.covariance.l2 import l2_from_moments, lifted_variances
 from big_trcm.engine.blocks import take_rows
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
-from big_trcm.models.likelihood.l2 import with_floor
+from big_trcm.models.likelihood.closed_form import with_floor
 from big_trcm.models.likelihood.lines import Lines
 from big_trcm.models.likelihood.spectrum import Spectrum
 

@@ -1,0 +1,76 @@
+"""A matrix as a problem for the flip-flop, and the answer in the matrix's own terms."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from big_trcm.data.survey import Survey
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
+from big_trcm.linalg.block_diagonal import BlockDiagonal
+from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.models.assembly import Side
+from big_trcm.models.likelihood.flipflop import Parameters, times
+from big_trcm.models.likelihood.problem import Problem
+from big_trcm.models.likelihood.structures import Structure
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """``problem`` has the rows and the columns, numbered in ``kept``, that have any data."""
+
+    problem: Problem
+    shape: tuple[int, int]
+    kept: tuple[np.ndarray, np.ndarray]
+
+    @classmethod
+    def of(cls, engine: Engine, blocks: RowBlocks, found: Survey) -> "Matrix":
+        rows, columns = np.flatnonzero(found.row_counts), np.flatnonzero(found.column_counts)
+        shape = len(rows), len(columns)
+        if min(shape) < 2:
+            raise ValueError(
+                f"Only {shape[0]} × {shape[1]} rows and columns have data, which their means "
+                "explain entirely. At least two of each are needed."
+            )
+        live = blocks if shape == blocks.shape else _without_empty_lines(blocks, rows, columns)
+        trimmed = Survey(
+            found.row_counts[rows],
+            *(each[columns] for each in (found.column_counts, found.lowest, found.highest)),
+        )
+        return cls(Problem.of(engine, live, shape, trimmed), blocks.shape, (rows, columns))
+
+    def sides(self, found: Parameters, structures: tuple[Structure, ...]) -> tuple[Side, Side]:
+        """The short side carries the units and the constant, unless it is the identity."""
+        problem, carrier = self.problem, int(structures[1].name != "identity")
+        sides = []
+        for axis, (size, kept) in enumerate(zip(self.shape, self.kept, strict=True)):
+            own = [term.ravel() for term in found.mean if term.shape[axis] > 1]
+            values, factor = sum(own, np.zeros(len(kept))) * problem.unit, found.factors[axis]
+            if axis == carrier:
+                constant = sum(term.item() for term in found.mean if term.size == 1)
+                values += problem.origin + problem.unit * constant
+                with np.errstate(over="ignore", under="ignore"):
+                    factor = times(factor, problem.unit**2)
+            mean = np.full(size, np.nan)
+            mean[kept] = values
+            sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size)))
+        return sides[0], sides[1]
+
+
+def _without_empty_lines(blocks: RowBlocks, rows: np.ndarray, columns: np.ndarray) -> RowBlocks:
+    numbers = np.full(blocks.shape[0], -1)
+    numbers[rows] = np.arange(len(rows))
+    within = [np.flatnonzero(numbers[at] >= 0) for at in blocks.rows]
+    trimmed = blocks.deferred(_take, within, [columns] * len(within))
+    groups = [numbers[at[part]] for at, part in zip(blocks.rows, within, strict=True)]
+    return replace(trimmed, shape=(len(rows), len(columns)), rows=groups)
+
+
+def _take(block: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return block[np.ix_(rows, columns)]
+
+
+def _embedded(factor: Covariance, kept: np.ndarray, size: int) -> Covariance:
+    if isinstance(factor, Identity):
+        return Identity(size)
+    return factor if len(kept) == size else BlockDiagonal(size, (kept,), (factor,))
