@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from big_trcm.conditioning.drawing import draw_blocks
 from big_trcm.conditioning.gaps import solve_rows
+from big_trcm.conditioning.known import Known
 from big_trcm.conditioning.moments import e_step
 from big_trcm.engine.blocks import take_rows
 from big_trcm.engine.handles import Kept, Shelf, load
@@ -18,7 +20,7 @@ from big_trcm.models.likelihood.structures import LONGEST_DENSE, Structure
 _LARGEST_IN_MEMORY = 2**22
 # Each draw is a solve. The error of their average shrinks with the gaps as well as the draws.
 _GAPS_DRAWN = 2**17
-_SOLVER_STEPS = 10_000
+_STEPS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,7 @@ def expect_axis(
     before: Expected | None,
     rtol: float,
     seed: int,
+    most_exact: int,
 ) -> Expected:
     """For a `gathered` problem. The solver starts from the fills of ``before``."""
     data = load(problem.blocks.handles[0])
@@ -89,7 +92,8 @@ def expect_axis(
         factors,
         axis,
         seed=seed,
-        n_draws=int(np.clip(_GAPS_DRAWN // len(gaps), 2, 16)),
+        n_draws=int(np.clip(_GAPS_DRAWN // len(gaps), 2, 8)),
+        most_exact=most_exact,
         rtol=rtol,
     ).value
     blocks = replace(problem.blocks, handles=[found.completed.reshape(data.shape) + center])
@@ -105,15 +109,10 @@ def expect_by_draw(
     seed: int,
 ) -> Expected:
     """One exact draw of the gaps, out of core, which serves every axis."""
+    blocks, center = problem.blocks, problem.mean(mean)
+    known = Known(center.layout, list(factors), center)
     drawn = draw_blocks(
-        engine,
-        problem.blocks,
-        problem.n_gaps,
-        problem.mean(mean),
-        factors,
-        seed,
-        rtol=rtol,
-        max_iter=_SOLVER_STEPS,
+        engine, blocks, problem.n_gaps, known, 1, seed, blocks.dtype, rtol=rtol, max_iter=_STEPS
     )
     return Expected(problem.completed(drawn.value), exact=False)
 

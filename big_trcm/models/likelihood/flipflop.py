@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from big_trcm.conditioning.moments import MOST_EXACT
 from big_trcm.conditioning.transforming import apply_along_rows
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
@@ -58,10 +59,12 @@ def flipflop(
     max_iter: int,
     seed: int,
     start: Parameters | None = None,
+    most_exact: int = MOST_EXACT,
 ) -> Parameters:
     """Sweep the axes until the factors change by less than ``rtol``.
 
     An approximate "l1" factor gets one sweep, as more would not bring it to a maximum.
+    The E step turns to draws when more than ``most_exact`` gaps depend on each other.
     """
     if has_corrections(problem, structures):
         problem, engine = gathered(engine, problem), engine.on_driver()
@@ -71,7 +74,7 @@ def flipflop(
     for n_iter in range(1, max_iter + 1):
         before = state.factors
         state, expected = _sweep(
-            engine, problem, structures, mean_model, state, expected, rtol, seed
+            engine, problem, structures, mean_model, state, expected, rtol, seed, most_exact
         )
         if state.approximate and not problem.n_gaps and "l2" not in {s.name for s in structures}:
             return replace(state, n_iter=n_iter)
@@ -115,6 +118,7 @@ def _sweep(
     expected: Expected | None,
     rtol: float,
     seed: int,
+    most_exact: int,
 ) -> tuple[Parameters, Expected | None]:
     mean, factors, approximate = state.mean, list(state.factors), False
     penalized = any(each.name in POWERS for each in structures)
@@ -126,7 +130,9 @@ def _sweep(
         if by_rows:
             expected = expect_rows(engine, problem, mean, factors[1])
         elif in_memory:
-            expected = expect_axis(problem, mean, factors, axis, expected, solver_rtol, seed)
+            expected = expect_axis(
+                problem, mean, factors, axis, expected, solver_rtol, seed, most_exact
+            )
         elif axis == axes[0] and problem.n_gaps:
             expected = expect_by_draw(engine, problem, mean, factors, solver_rtol, seed)
         expected = expected or Expected(problem)

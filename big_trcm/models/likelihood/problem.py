@@ -16,6 +16,7 @@ from big_trcm.models.likelihood.means import Terms
 # Up to this many cells, float32 data is worked on in float64 too.
 _LARGEST_UPCAST = 2**24
 _CELL_BYTES = 40
+_DOUBLE = np.dtype(float)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +31,7 @@ class Problem:
     n_gaps: int
     origin: float = 0.0
     unit: float = 1.0
-    dtype: np.dtype = np.dtype(float)
+    dtype: np.dtype = _DOUBLE
 
     @classmethod
     def of(
@@ -73,9 +74,7 @@ class Problem:
         return replace(self, blocks=blocks, n_gaps=0)
 
     def residuals(self, terms: Terms) -> RowBlocks:
-        mean, rows = self.mean(terms), self.blocks.rows
-        less = self.blocks.deferred(_less, [mean.rows(at) for at in rows], [self.dtype] * len(rows))
-        return replace(less, dtype=self.dtype)
+        return self.mean(terms).residuals(self.blocks, self.dtype)
 
 
 def _scaled(blocks: RowBlocks, origin: float, unit: float) -> RowBlocks:
@@ -112,7 +111,3 @@ def _standardize(block: np.ndarray, origin: float, unit: float) -> np.ndarray:
         values = np.subtract(block, origin, dtype=float)
     values /= unit
     return values
-
-
-def _less(block: np.ndarray, mean: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.subtract(block, mean, out=mean).astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""The singular triplets of a matrix in blocks: all of them if it is small, else the leading ones."""
+"""The singular triplets of a matrix in blocks: all if it is small, else the leading ones."""
 
 from dataclasses import dataclass
 

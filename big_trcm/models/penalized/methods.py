@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from big_trcm.conditioning.blockwise import fill_blocks
+from big_trcm.conditioning.moments import MOST_EXACT
 from big_trcm.engine.blocks import RowBlocks, regroup, take_rows
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Identity
@@ -15,7 +16,7 @@ from big_trcm.models.likelihood.flipflop import Parameters, flipflop
 from big_trcm.models.likelihood.means import MainEffects
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.spectrum import Spectrum
-from big_trcm.models.likelihood.structures import LONGEST_DENSE, Structure
+from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.penalized.window import Trial, Window
 
@@ -23,7 +24,6 @@ Structures = tuple[Structure, ...]
 
 # The row model learns a dense covariance of the long side, which pays only if that is short.
 _LONGEST_ROW_MODEL = 512
-_ROUGH = {"rtol": 0.03, "max_iter": 15}
 _SOLVER_STEPS = 10_000
 
 
@@ -33,6 +33,7 @@ class Maximizer:
     rtol: float
     max_iter: int
     seed: int
+    most_exact: int = MOST_EXACT
 
     def complete(
         self, problem: Problem, structures: Structures, start: Parameters | None = None
@@ -77,6 +78,7 @@ class Maximizer:
             max_iter=self.max_iter,
             seed=self.seed,
             start=start,
+            most_exact=self.most_exact,
         )
 
 
@@ -94,7 +96,7 @@ def maximize(
 ) -> Outcome:
     """Choose the penalty on a window by the recipe's method, then apply that to the whole."""
     whole = Maximizer(engine, rtol, max_iter, recipe.seed)
-    rough = Maximizer(engine.on_driver(), seed=recipe.seed, **_ROUGH)  # type: ignore[arg-type]
+    rough = Maximizer(engine.on_driver(), 0.03, 12, recipe.seed, most_exact=500)
     structures, penalty = recipe.structures, recipe.penalty
     window = Window.of(engine, problem, structures, recipe.seed)
     gappy = Problem.in_memory(window.values)
@@ -135,8 +137,9 @@ def _means(structures: Sequence[Structure], weighted: bool) -> MainEffects:
 
 
 def _marginals(shape: tuple[int, ...]) -> list[Structures]:
+    near_square = shape[0] <= min(3 * shape[1], _LONGEST_ROW_MODEL)
     column_model = Structure("identity"), Structure("l2")
-    return [column_model, column_model[::-1]] if shape[0] <= _LONGEST_ROW_MODEL else [column_model]
+    return [column_model, column_model[::-1]] if near_square else [column_model]
 
 
 def _filled_with_means(values: np.ndarray) -> np.ndarray:

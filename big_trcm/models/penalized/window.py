@@ -58,7 +58,9 @@ class Window:
         """A few stretches of consecutive lines, so that ordered data keeps its neighbors."""
         in_graph = [each.name == "l1" for each in structures]
         columns = _stretches(problem.shape[1], _MOST_IN_A_GRAPH if in_graph[1] else _MOST_COLUMNS)
-        most_rows = _MOST_IN_A_GRAPH if in_graph[0] else min(_MOST_CELLS // len(columns), _MOST_ROWS)
+        most_rows = (
+            _MOST_IN_A_GRAPH if in_graph[0] else min(_MOST_CELLS // len(columns), _MOST_ROWS)
+        )
         rows, count = _stretches(problem.shape[0], most_rows), len(problem.blocks.rows)
         narrow = problem.blocks.deferred(np.take, [columns] * count, [1] * count)
         values = take_rows(engine, replace(narrow, shape=(problem.shape[0], len(columns))), rows)
