@@ -4,7 +4,13 @@ from typing import Any
 
 from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.covariance.sparse import SparseCovariance, sparse_covariance
+from big_trcm.data.nifti.reading import read_nifti
+from big_trcm.data.nifti.writing import write_nifti
 from big_trcm.data.opening import open_array
+from big_trcm.data.ratings.generating import GeneratedRatings, generate_ratings
+from big_trcm.data.ratings.keeping import holds_ratings
+from big_trcm.data.ratings.reading import read_ratings
+from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import load_result
 from big_trcm.decomposition.cur import CUR, cur
 from big_trcm.decomposition.fraa import Completion, fraa, ifraa
@@ -19,8 +25,9 @@ from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 from big_trcm.linalg.stopping import ConvergenceWarning
+from big_trcm.models.ratings.predictor import PREDICTOR_TYPES
 from big_trcm.models.trcm import TRCM, fit_trcm
-from big_trcm.storage.locations import Location, StorageOptions
+from big_trcm.storage.locations import Location, StorageOptions, resolve
 from big_trcm.storage.record import DamagedStoreError
 
 __all__ = [
@@ -35,11 +42,13 @@ __all__ = [
     "DamagedStoreError",
     "Dense",
     "Diagonal",
+    "GeneratedRatings",
     "Identity",
     "Imputation",
     "InverseCholesky",
     "LowRankPlusDiagonal",
     "MemoryBudgetError",
+    "Ratings",
     "SparseCovariance",
     "SparsePrecision",
     "Tucker",
@@ -47,13 +56,17 @@ __all__ = [
     "cur",
     "fit_trcm",
     "fraa",
+    "generate_ratings",
     "ifraa",
     "impute",
     "load",
     "open_array",
+    "read_nifti",
+    "read_ratings",
     "sparse_covariance",
     "svd",
     "tucker",
+    "write_nifti",
 ]
 
 # The only classes that a saved result can ask for.
@@ -75,6 +88,7 @@ _SAVED_TYPES = (
     CUR,
     Template,
     Tucker,
+    *PREDICTOR_TYPES,
 )
 
 
@@ -83,4 +97,6 @@ def load(location: Location, *, storage_options: StorageOptions = None) -> Any:
 
     Nothing is unpickled or evaluated. An unfinished or damaged store is an error.
     """
+    if holds_ratings(resolve(location), storage_options):
+        return read_ratings(location, storage_options=storage_options)
     return load_result(location, _SAVED_TYPES, storage_options=storage_options)

@@ -85,7 +85,7 @@ def select_rows(bands: Sequence[Band], wanted: np.ndarray) -> list[Band]:
         within = np.flatnonzero(wanted[band.rows])
         if len(within):
             rows.append(band.rows[within])
-            pieces.append([Deferred(np.take, (tile, within, 0)) for tile in band.tiles])
+            pieces.append([_taken(tile, within) for tile in band.tiles])
     joined = _join(rows, pieces, max(len(band.rows) for band in bands), axis=0)
     return [Band(*band, bands[0].shelf) for band in zip(*joined, strict=True)]
 
@@ -156,6 +156,21 @@ def _join(
         [Deferred(_concatenate, (axis, *stack)) for stack in zip(*pieces[run], strict=True)]
         for run in runs
     ]
+
+
+def _taken(tile: Handle, rows: np.ndarray) -> Deferred:
+    """Some rows of a tile, in ascending order, without joining all its pieces first."""
+    if isinstance(tile, Deferred) and tile.function is _concatenate:
+        return Deferred(_take, (rows, *tile.args))
+    return Deferred(_take, (rows, 0, tile))
+
+
+def _take(rows: np.ndarray, axis: int, *pieces: np.ndarray) -> np.ndarray:
+    if axis:
+        return _concatenate(axis, *(piece[rows] for piece in pieces))
+    starts = np.cumsum([0, *map(len, pieces[:-1])])
+    parts = np.split(rows, np.searchsorted(rows, starts[1:]))
+    return _concatenate(0, *(p[at - top] for p, at, top in zip(pieces, parts, starts, strict=True)))
 
 
 def _concatenate(axis: int, *pieces: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled
 from big_trcm.engine.passes import Engine
 from big_trcm.imputation.merging import filled_blocks
@@ -151,6 +152,11 @@ def impute(
     >>> print(truth[5, 2], impute(x).filled[5, 2].round(1))
     18.0 18.0
     """
+    if isinstance(x, Ratings):
+        raise TypeError(
+            "Ratings have too many gaps to fill them all. Fit them with `fit_trcm`, and ask the "
+            "model for the pairs that you need with `predict`."
+        )
     request = Request.checked(rows, columns, penalty, ridge, n_neighbors, seed)
     check_stopping(rtol, max_iter)
     data = as_labelled(x, variable=variable)

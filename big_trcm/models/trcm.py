@@ -9,15 +9,23 @@ import numpy as np
 import pandas as pd
 
 from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
+from big_trcm.conditioning.drawing import sample
+from big_trcm.conditioning.likelihood import LogLikelihood, log_likelihood
+from big_trcm.conditioning.sphering import sphere
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Result
+from big_trcm.decomposition.template import Template
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.models.assembly import assemble
 from big_trcm.models.fitting import Fit, fit
+from big_trcm.models.ratings import serving
+from big_trcm.models.ratings.fitting import RatingsFit, fit_ratings, refuse_dense_options
+from big_trcm.models.ratings.predictor import Predictor
 from big_trcm.models.request import Request
 
 
@@ -46,6 +54,10 @@ class TRCM(Result):
     converged : bool
     n_iter, n_passes : int
         Iterations on, and passes over, the whole data. The search on a sample is not counted.
+    template
+        The kind and the labels of the data, which `sample` gives to its draws.
+    predictor : Predictor or None
+        What `predict` and `recommend` use; None unless the data were ratings.
     """
 
     rows: str
@@ -67,6 +79,8 @@ class TRCM(Result):
     converged: bool
     n_iter: int
     n_passes: int
+    template: Template | None = None
+    predictor: Predictor | None = None
 
     def __repr__(self) -> str:
         return (
@@ -91,6 +105,58 @@ class TRCM(Result):
 
         Lines that had no data stay as they are. ``options`` go to `conditional_mean`.
         """
+        rows, columns = self._covariances
+        known = self._known(x, variable)
+        return conditional_mean(x, rows, columns, variable=variable, rtol=rtol, **known, **options)
+
+    def draw(self, x: Any, n: int = 1, *, seed: int = 0, **options: Any) -> ConditionalMean:
+        """Multiple imputation: ``n`` completions of the data, stacked in ``filled``.
+
+        Each is an exact draw of all gaps given the observed cells and the fitted parameters.
+        ``options`` are those of `impute`.
+        """
+        return self.impute(x, draws=n, seed=seed, **options)
+
+    def log_likelihood(
+        self, x: Any, *, variable: Hashable | None = None, **options: Any
+    ) -> LogLikelihood:
+        """The log density of the observed cells, less those in lines that had no data.
+
+        It is a float. With very many gaps it is an estimate, and its ``standard_error`` is not 0.
+        ``options`` are ``seed`` and those of `impute`, but for ``out``.
+        """
+        known = self._known(x, variable)
+        return log_likelihood(x, self._covariances, variable=variable, **known, **options)
+
+    def sphere(self, x: Any, *, variable: Hashable | None = None, **options: Any) -> Any:
+        """Σ^(-1/2) (x − mean) Δ^(-1/2), whose cells the model takes to be standard normal.
+
+        Gaps are conditioned on, and come back as NaN. ``options`` are those of `impute`.
+        """
+        known = self._known(x, variable)
+        return sphere(x, self._covariances, variable=variable, **known, **options)
+
+    def sample(self, n: int | None = None, seed: int = 0, **options: Any) -> Any:
+        """An array drawn from the model, or ``n`` of them along a leading axis, ``draw``.
+
+        It has the fitted shape and labels, and NaN in lines that had no data. ``options`` are
+        ``dtype``, ``out``, ``overwrite``, ``memory``, ``scratch`` and ``progress``.
+        """
+        like = np.broadcast_to(0.0, self.shape)
+        like = like if self.template is None else self.template.wrap(like)
+        return sample(like, self._covariances, n=n, seed=seed, **self._known(like), **options)
+
+    @property
+    def _covariances(self) -> tuple[Covariance, Covariance]:
+        return self.row_covariance, self.column_covariance
+
+    def _known(self, x: Any, variable: Hashable | None = None) -> dict[str, Any]:
+        """The keywords that apply the model to data, once that is seen to be as fitted."""
+        if self.predictor is not None:
+            raise TypeError(
+                "This model was fitted to ratings, which have too many gaps to fill them all. "
+                "Ask for the pairs that you need with `predict`."
+            )
         data = as_labelled(x, variable=variable)
         dims = tuple(map(str, data.dims))
         if dims != self.dims and sorted(dims) == sorted(self.dims):
@@ -116,16 +182,71 @@ class TRCM(Result):
             means.append(
                 mean.reshape([n if axis in axes else 1 for axis, n in enumerate(self.shape)])
             )
-        return conditional_mean(
-            x,
-            self.row_covariance,
-            self.column_covariance,
-            mean=tuple(means),
-            dim=self.column_axes,
-            variable=variable,
-            rtol=rtol,
-            **options,
+        return {"mean": tuple(means), "dim": self.column_axes}
+
+    def predict(self, row_labels: Any, column_labels: Any) -> pd.DataFrame:
+        """Predict the ratings of pairs of ids, with a model of ratings.
+
+        Parameters
+        ----------
+        row_labels, column_labels : sequence of ids, or one id
+            Taken in pairs. The result has the index of the first that is a Series.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``prediction``; ``std``, of the rating about it; and ``known``, which is false if an
+            id had no ratings. The prediction then falls back to the means.
+
+        Examples
+        --------
+        >>> from big_trcm.data.ratings.generating import generate_ratings
+        >>> model = fit_trcm(generate_ratings((300, 80), 5000, rank=2).ratings)
+        >>> model.predict([1, 1000], 7).known.tolist()
+        [True, False]
+        """
+        labels = (self.row_labels, self.column_labels)
+        return serving.predict(self._predictor("predict"), labels, row_labels, column_labels)
+
+    def recommend(self, row: Any = None, k: int = 10) -> pd.DataFrame:
+        """The ``k`` columns that a row has not rated and should rate highest.
+
+        Parameters
+        ----------
+        row : id, dict, Series or None
+            A row's id, or a new row's ratings by column id. The model is not changed.
+        k : int
+
+        Returns
+        -------
+        pandas.DataFrame
+            As from `predict`, by column id and best first. ``known`` is false if nothing is known
+            of the row.
+
+        Examples
+        --------
+        >>> from big_trcm.data.ratings.generating import generate_ratings
+        >>> model = fit_trcm(generate_ratings((300, 80), 5000, rank=2).ratings)
+        >>> model.recommend({7: 5, 12: 1}, k=3).shape
+        (3, 3)
+        """
+        labels = (self.row_labels, self.column_labels)
+        return serving.recommend(self._predictor("recommend"), labels, row, k)
+
+    def similar_columns(self, column: Hashable, k: int = 10) -> pd.Series:
+        """The ``k`` columns most correlated with this one in a model of ratings, best first."""
+        predictor = self._predictor("similar_columns")
+        return serving.similar_columns(
+            predictor, self.column_covariance, self.column_labels, column, k
         )
+
+    def _predictor(self, method: str) -> Predictor:
+        if self.predictor is None:
+            raise TypeError(
+                f"`{method}` needs a model of ratings, but this one was fitted to an array. Fill "
+                "its gaps with `impute`, or fit what `read_ratings` returns."
+            )
+        return self.predictor
 
 
 def fit_trcm(
@@ -134,6 +255,7 @@ def fit_trcm(
     columns: str = "auto",
     penalty: float | str = "auto",
     *,
+    rank: int | str = "auto",
     ridge: float | str = "auto",
     n_neighbors: int | str = "auto",
     dim: Dim = None,
@@ -148,6 +270,8 @@ def fit_trcm(
     """Fit means and a covariance for both the rows and the columns of data with or without gaps.
 
     The parameters are those of `impute`, which does the same fit and also returns the data.
+    ``x`` may also be `Ratings`. Both sides then have the "factor" structure, of this ``rank``
+    (by default up to 32), and the model can `~TRCM.predict` and `~TRCM.recommend`.
 
     Returns
     -------
@@ -163,8 +287,19 @@ def fit_trcm(
            [1., 2., 0.],
            [0., 0., 4.]])
     """
-    request = Request.checked(rows, columns, penalty, ridge, n_neighbors, seed)
     check_stopping(rtol, max_iter)
+    if isinstance(x, Ratings):
+        unused = {"penalty": penalty, "ridge": ridge, "n_neighbors": n_neighbors}
+        refuse_dense_options(rows, columns, **unused, dim=dim, variable=variable)
+        with Engine(memory, scratch, progress) as engine:
+            fitted = fit_ratings(engine, x, rank, seed, rtol, max_iter)
+            return _model_of_ratings(engine, fitted, x, seed, rtol)
+    if not (isinstance(rank, str) and rank == "auto"):
+        raise ValueError(
+            f"rank={rank!r} applies to ratings, but this is a {type(x).__name__}. If its absent "
+            "entries are missing, not zero, or it lists ratings, pass it through `read_ratings`."
+        )
+    request = Request.checked(rows, columns, penalty, ridge, n_neighbors, seed)
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
     with Engine(memory, scratch, progress) as engine:
@@ -200,5 +335,33 @@ def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: flo
         converged=fitted.shortfall is None,
         n_iter=fitted.n_iter,
         n_passes=engine.n_passes,
+        template=Template.of(x),
     )
     return model.read_from(x.sources)
+
+
+def _model_of_ratings(
+    engine: Engine, fitted: RatingsFit, ratings: Ratings, seed: int, rtol: float
+) -> TRCM:
+    if fitted.shortfall is not None:
+        warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
+    model = TRCM(
+        "factor",
+        "factor",
+        *fitted.predictor.margins(),
+        row_labels=ratings.row_labels,
+        column_labels=ratings.column_labels,
+        shape=ratings.shape,
+        dims=("row", "column"),
+        column_axes=(1,),
+        penalty=None,
+        ridge=None,
+        n_neighbors=None,
+        seed=int(seed),
+        validation_rmse=fitted.validation_rmse,
+        converged=fitted.shortfall is None,
+        n_iter=fitted.n_iter,
+        n_passes=engine.n_passes,
+        predictor=fitted.predictor,
+    )
+    return model.read_from(ratings.sources)

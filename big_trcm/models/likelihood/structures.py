@@ -10,7 +10,7 @@ from big_trcm.covariance.autoregressive import (
     lag_moments_of,
 )
 from big_trcm.covariance.factor import factor_from_covariance, factor_from_data
-from big_trcm.covariance.l1 import l1_from_moments
+from big_trcm.covariance.l1 import l1_from_blocks, l1_from_moments
 from big_trcm.covariance.l2 import l2_from_moments, lifted_variances
 from big_trcm.engine.blocks import take_rows
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
@@ -63,8 +63,7 @@ class Structure:
                 variances = lifted_variances(spectrum.levels / n_samples, n_samples, self.penalty)
                 factor = with_floor(spectrum.u, variances, spectrum.n_discarded)
                 return Estimate(factor, approximate=spectrum.n_discarded > 0)
-        alpha = 2 * self.penalty / n_samples
-        return Estimate(l1_from_moments(lines.moments(), alpha, previous, rtol=rtol / 10))
+        return self._l1(lines, previous, rtol / 10, seed)
 
     def cost(self, factor: Covariance) -> float:
         """What the penalty takes from the log likelihood."""
@@ -82,6 +81,17 @@ class Structure:
             case _:
                 total = (factor.precision_diagonal() ** POWERS[self.name]).sum()
         return self.penalty * float(total)
+
+    def _l1(self, lines: Lines, previous: Covariance, rtol: float, seed: int) -> "Estimate":
+        alpha = 2 * self.penalty / lines.n_samples
+        if lines.size <= LONGEST_DENSE:
+            return Estimate(l1_from_moments(lines.moments(), alpha, previous, rtol=rtol))
+        # The columns of a matrix are read where they lie, which saves transposing it.
+        across = lines.axis == 1 and len(lines.factors) == 2
+        blocks = lines.blocks if across else lines.by_line()
+        return Estimate(
+            *l1_from_blocks(lines.engine, blocks, alpha, transpose=across, seed=seed, rtol=rtol)
+        )
 
     def _autoregressive(self, lines: Lines) -> Covariance:
         longest = self.order or _LONGEST_LAG
