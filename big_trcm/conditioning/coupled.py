@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from big_trcm.conditioning.gaps import gap_precisions
+from big_trcm.conditioning.products import gap_precisions
 from big_trcm.conditioning.routes import CELL_BYTES
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.halos import halos

@@ -5,13 +5,12 @@ residuals for which P·R is zero in every gap. Alternating conditional expectati
 rows and columns towards that point; conjugate gradients reach the same one in far fewer steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from big_trcm.conditioning.products import GapProducts
 from big_trcm.linalg.conjugate_gradients import Solution, conjugate_gradients
-from big_trcm.linalg.kronecker import precision_diagonal, solve_all
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity
 from big_trcm.linalg.submatrices import solve_submatrices
 
@@ -36,40 +35,16 @@ def solve_gaps(
         rows = residuals.reshape(-1, factors[-1].size)
         value = solve_rows(rows, gaps, factors[-1], uncertainty)  # type: ignore[arg-type]
         return Solution(value, True, 1, 0.0)
-    diagonal = gap_precisions(factors[0].precision_diagonal(), factors[1:], gaps, residuals.dtype)
+    products = GapProducts.of(gaps, factors, residuals.dtype)
     step = conjugate_gradients(
-        gap_product(gaps, factors, residuals.dtype),
-        -solve_all(factors, residuals).take(gaps),
-        lambda values: values / diagonal,
+        products.multiply,
+        -products.pull(residuals),
+        products.precondition,
         rtol=rtol,
         max_iter=max_iter,
+        rough=products.rough,
     )
     return step.with_value(residuals.take(gaps) + step.value)
-
-
-def gap_product(
-    gaps: np.ndarray, factors: Sequence[Covariance], dtype: np.dtype
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Multiplication by the precision among the gaps."""
-    spread = np.zeros([factor.size for factor in factors], dtype)
-
-    def multiply(values: np.ndarray) -> np.ndarray:
-        spread.ravel()[gaps] = values
-        return solve_all(factors, spread).take(gaps)
-
-    return multiply
-
-
-def gap_precisions(
-    row_precisions: np.ndarray,
-    others: Sequence[Covariance],
-    gaps: np.ndarray,
-    dtype: DTypeLike = float,
-) -> np.ndarray:
-    """The diagonal of the system, which is its preconditioner."""
-    return np.outer(row_precisions.astype(dtype), precision_diagonal(others).astype(dtype)).take(
-        gaps
-    )
 
 
 def rows_are_independent(factors: Sequence[Covariance]) -> bool:

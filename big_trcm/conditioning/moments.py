@@ -14,7 +14,8 @@ from functools import reduce
 import numpy as np
 import scipy.linalg
 
-from big_trcm.conditioning.gaps import gap_precisions, gap_product, solve_gaps
+from big_trcm.conditioning.gaps import solve_gaps
+from big_trcm.conditioning.products import GapProducts
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.coupling import Coupling
 from big_trcm.linalg.kronecker import whiten_others
@@ -137,14 +138,13 @@ def probe_gaps(
         return Solution(probes, True, 0, 0.0)
     estimated = np.isin(gaps, large)
     large, positions = gaps[estimated], positions[estimated]
-    diagonal = gap_precisions(factors[0].precision_diagonal(), factors[1:], large)
-    multiply = gap_product(large, factors, np.dtype(float))
+    products = GapProducts.of(large, factors, np.dtype(float))
     found = Solution.joined(
         [
             probe_logarithm(
-                multiply,
-                signs_at(positions, seed, probe) * np.sqrt(diagonal),
-                lambda values: values / diagonal,
+                products.multiply,
+                signs_at(positions, seed, probe) * np.sqrt(products.diagonal),
+                products.precondition,
                 rtol=QUADRATURE_RTOL,
                 max_iter=max_iter,
             )

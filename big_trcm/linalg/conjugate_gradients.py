@@ -1,8 +1,12 @@
 """Preconditioned conjugate gradients, for vectors in memory or in blocks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, Self, TypeVar
+
+# A rough product is checked after this fall in the residual or these steps, and may drift so far.
+_REFRESH_FALL, _REFRESH_STEPS, _DRIFT = 1e-4, 32, 0.01
 
 
 class Vector(Protocol):
@@ -48,32 +52,43 @@ def conjugate_gradients(
     *,
     rtol: float,
     max_iter: int,
+    rough: Callable[[V], V] | None = None,
 ) -> Solution[V]:
     """Solve ``multiply(x) = rhs`` for a symmetric positive definite operator, from zero.
 
     To start from a guess, solve for the correction to it. Convergence is only reported once
     the true residual confirms it, as the updated one drifts in finite precision. The solver
     gives up early if rounding keeps the true residual from falling.
+
+    ``rough`` is a cheaper ``multiply``, as in a lower precision. It takes the steps, with the true
+    residual put back now and then, for as long as the two residuals agree.
     """
     value, residual = rhs * 0.0, rhs
     direction = precondition(residual)
-    energy = initial = confirmed = float(residual @ direction)
+    energy = initial = confirmed = refreshed = float(residual @ direction)
     if initial == 0:
         return Solution(rhs, True, 0, 0.0)
     target = rtol**2 * initial
     n_iter = 0
     while n_iter < max_iter and energy > target:
         n_iter += 1
-        image = multiply(direction)
+        image = (rough or multiply)(direction)
         step = energy / float(direction @ image)
         value = value + direction * step
         residual = residual + image * -step
         scaled = precondition(residual)
         previous, energy = energy, float(residual @ scaled)
+        due = energy < _REFRESH_FALL**2 * refreshed or n_iter % _REFRESH_STEPS == 0 or step < 0
+        if rough and due and energy > target:
+            updated, residual = energy, rhs + multiply(value) * -1.0
+            scaled = precondition(residual)
+            energy = refreshed = float(residual @ scaled)
+            if step < 0 or abs(energy / updated - 1) > _DRIFT:
+                rough, previous = None, math.inf
         if energy > target:
             direction = scaled + direction * (energy / previous)
         else:
-            residual = rhs + multiply(value) * -1.0
+            rough, residual = None, rhs + multiply(value) * -1.0
             direction = precondition(residual)
             energy = float(residual @ direction)
             if energy > confirmed / 2:

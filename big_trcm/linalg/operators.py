@@ -111,12 +111,19 @@ class Dense:
     @cached_property
     def inverse_root(self) -> np.ndarray:
         """The inverse of the lower Cholesky factor."""
-        root = np.linalg.cholesky(np.asarray(self.matrix, float))
-        return scipy.linalg.lapack.dtrtri(root, lower=True)[0]
+        return scipy.linalg.lapack.dtrtri(self.root(), lower=True, overwrite_c=True)[0]
 
     @cached_property
     def precision(self) -> np.ndarray:
-        return self.inverse_root.T @ self.inverse_root
+        lower = scipy.linalg.lapack.dlauum(self.inverse_root, lower=True)[0]
+        precision = np.add(lower, lower.T, order="C")
+        np.fill_diagonal(precision, lower.diagonal())
+        return precision
+
+    def root(self) -> np.ndarray:
+        """The lower Cholesky factor."""
+        matrix = np.asarray(self.matrix, float)
+        return scipy.linalg.cholesky(matrix, lower=True, check_finite=False)
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
         return product(self.matrix, rhs)

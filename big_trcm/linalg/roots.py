@@ -52,7 +52,7 @@ def coloring(covariance: Covariance) -> Map:
         case Identity() | Diagonal():
             return Scaling(covariance.precision_diagonal() ** -0.5)
         case Dense():
-            return matrix_map(np.linalg.cholesky(np.asarray(covariance.matrix, float)))
+            return matrix_map(covariance.root())
         case LowRankPlusDiagonal():
             vectors, values = covariance.spectrum
             weights = np.sqrt(covariance.noise, dtype=float)

@@ -38,3 +38,21 @@ def test_a_tolerance_below_rounding_is_given_up_not_claimed():
 def test_zero_needs_no_iteration():
     solution = solve(np.zeros(60))
     assert (solution.converged, solution.n_iter, solution.value.any()) == (True, 0, False)
+
+
+@pytest.mark.parametrize("error", [1e-8, 1e-3, 10.0])
+def test_a_rough_product_saves_exact_ones_or_is_dropped(error):
+    rng = np.random.default_rng(0)
+    matrix, rhs = np.diag(np.linspace(1, 50, 200)), rng.normal(size=200)
+    rough, calls = matrix + error * rng.normal(size=matrix.shape), []
+
+    def exact(vector):
+        calls.append(vector)
+        return matrix @ vector
+
+    solution = conjugate_gradients(
+        exact, rhs, np.copy, rtol=1e-11, max_iter=400, rough=rough.__matmul__
+    )
+    assert solution.converged
+    np.testing.assert_allclose(matrix @ solution.value, rhs, atol=1e-9)
+    assert len(calls) < 8 or error > 1e-8
