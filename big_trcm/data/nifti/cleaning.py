@@ -92,7 +92,7 @@ def _residuals(series: np.ndarray, basis: np.ndarray) -> np.ndarray:
         alike.setdefault(finite[row].tobytes(), []).append(row)
     for rows in alike.values():
         seen = np.flatnonzero(finite[rows[0]])
-        cells, own = np.ix_(rows, seen), _orthonormal(basis[seen])
+        cells, own = np.ix_(np.array(rows), seen), _orthonormal(basis[seen])
         series[cells] = _project_out(series[cells], own) if own.shape[1] < len(seen) else np.nan
     return series
 

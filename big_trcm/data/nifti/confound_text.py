@@ -9,7 +9,10 @@ import pandas as pd
 
 # Where several fit equally well, the earlier is less likely to be there by chance.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
+_SAMPLE = 20
 _MISSING = {"", "n/a", "na", "nan", "#n/a", "null", "none"}
+# Blank lines and comments, but not a spreadsheet's error codes.
+_SKIPPED = re.compile(r"\s*($|#(?!N/A|[A-Z/0]+[!?]))")
 _NUMBER = re.compile(r"[+−-]?(\d+[.,]?\d*|[.,]\d+)(e[+−-]?\d+)?", re.IGNORECASE)
 _COULD_BE_THOUSANDS = re.compile(r"[+−-]?[1-9]\d{0,2},\d{3}")
 
@@ -23,21 +26,24 @@ def read_table(path: str) -> pd.DataFrame:
         lines = Path(path).read_text("utf-8-sig").splitlines()
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    numbered = [(n, line) for n, line in enumerate(lines, 1) if not re.match(r"\s*#(?!N/A)", line)]
+    filled = [(n, line) for n, line in enumerate(lines, 1) if not _SKIPPED.match(line)]
     try:
-        readings = [_records(numbered, separator) for separator in _SEPARATORS]
+        separator = max(_SEPARATORS, key=lambda each: _fit(_records(filled[:_SAMPLE], each)))
+        header, body = _split(_records(filled, separator))
     except csv.Error as error:
         raise ValueError(f"{path} is not a table of text ({error}).") from error
-    records = max(readings, key=_fit)
-    first = next((k for k, (_, cells) in enumerate(records) if _holds_values(cells)), None)
-    if first is None:
+    if not body:
         raise ValueError(
             f"{path} has no rows of numbers separated by tabs, commas, semicolons or spaces."
         )
-    header, body = records[first - 1][1] if first else [], records[first:]
     width = _usual_width(body, path)
     _check_commas(body, path)
-    table = pd.DataFrame([[_value(cell) for cell in cells[:width]] for _, cells in body])
+    could_be_one = all(_NUMBER.fullmatch(",".join(cells)) for _, cells in body)
+    if separator == "," and width == 2 and not header and could_be_one:
+        raise ValueError(
+            f"{path} could hold two columns, or one with decimal commas. Give it a header."
+        )
+    table = pd.DataFrame([list(map(_value, cells[:width])) for _, cells in body])
     return _named(table, header, path)
 
 
@@ -55,17 +61,33 @@ def _is_value(cell: str) -> bool:
     return cell.casefold() in _MISSING or bool(_NUMBER.fullmatch(cell))
 
 
-def _fit(records: list[Record]) -> tuple[int, int]:
-    """The right separator leaves numbers in the most rows, and a header as wide as they are."""
-    rows = [k for k, (_, cells) in enumerate(records) if _holds_values(cells)]
-    if not rows:
-        return 0, 0
-    header, cells = records[max(rows[0] - 1, 0)][1], records[rows[0]][1]
-    return len(rows), rows[0] > 0 and len(header) == len(cells)
-
-
 def _holds_values(cells: list[str]) -> bool:
     return any(cell and _is_value(cell) for cell in cells)
+
+
+def _split(records: list[Record]) -> tuple[list[str], list[Record]]:
+    """The header and the body, which begins where numbers stand as they do in a typical row."""
+    candidates = [k for k, (_, cells) in enumerate(records) if _holds_values(cells)]
+    if not candidates:
+        return [], []
+    typical = records[candidates[len(candidates) // 2]][1]
+    numeric = [k for k, cell in enumerate(typical) if cell and _is_value(cell)]
+
+    def is_alike(cells: list[str]) -> bool:
+        return 2 * sum(_is_value(cells[k]) for k in numeric if k < len(cells)) > len(numeric)
+
+    first = next(k for k in candidates if is_alike(records[k][1]))
+    return records[first - 1][1] if first else [], records[first:]
+
+
+def _fit(records: list[Record]) -> tuple[float, ...]:
+    """The right separator leaves numbers in the most rows, under a header of their width."""
+    header, body = _split(records)
+    if not body:
+        return ()
+    first = body[0][1]
+    n_rows = sum(_holds_values(cells) for _, cells in body)
+    return n_rows, len(header) == len(first), sum(map(_is_value, first)) / len(first), len(first)
 
 
 def _usual_width(body: list[Record], path: str) -> int:
@@ -81,22 +103,21 @@ def _usual_width(body: list[Record], path: str) -> int:
 
 def _check_commas(body: list[Record], path: str) -> None:
     """A comma in a number is its decimal mark, provided that the file shows it to be."""
-    numbers = [(n, cell) for n, cells in body for cell in cells if _NUMBER.fullmatch(cell)]
-    commas = [(n, cell) for n, cell in numbers if "," in cell]
-    if commas and (
-        any("." in cell for _, cell in numbers)
-        or all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in commas)
-    ):
+    commas = [(n, c) for n, cells in body for c in cells if "," in c and _NUMBER.fullmatch(c)]
+    unclear = [(n, cell) for n, cell in commas if _COULD_BE_THOUSANDS.fullmatch(cell)]
+    pointed = (c for _, cells in body for c in cells if "." in c and _NUMBER.fullmatch(c))
+    if unclear and (len(unclear) == len(commas) or any(pointed)):
         raise ValueError(
-            f"{path}, line {commas[0][0]}: the comma in {commas[0][1]!r} could mark decimals or "
+            f"{path}, line {unclear[0][0]}: the comma in {unclear[0][1]!r} could mark decimals or "
             "thousands. Save the numbers with decimal points and no grouping."
         )
 
 
 def _value(cell: str) -> float | str:
-    if _NUMBER.fullmatch(cell):
+    try:
         return float(cell.replace(",", ".").replace("−", "-"))
-    return float("nan") if cell.casefold() in _MISSING else cell
+    except ValueError:
+        return float("nan") if cell.casefold() in _MISSING else cell
 
 
 def _named(table: pd.DataFrame, header: list[str], path: str) -> pd.DataFrame:

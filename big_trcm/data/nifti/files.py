@@ -164,14 +164,13 @@ class VolumeFile:
             return int.from_bytes(stream.read(), "little") != self.nbytes % 2**32
 
     def volumes(self, numbers: range) -> Iterator[np.ndarray]:
-        """Yield consecutive volumes, flat and unscaled, each in the memory of the one before."""
-        volume = np.empty(self.n_cells, self.dtype)
+        """Yield consecutive volumes, flat and unscaled."""
         with self._open() as stream:
             stream.seek(self.offset + numbers.start * self.volume_bytes)
             for number in numbers:
-                if stream.readinto(volume.view(np.uint8).data) != volume.nbytes:
+                if len(stored := stream.read(self.volume_bytes)) < self.volume_bytes:
                     raise self._truncated(number)
-                yield volume
+                yield np.frombuffer(stored, self.dtype)
             # The checksum comes last, and is compared only by reading on to the end.
             while self.is_compressed and stream.read(2**16):
                 pass

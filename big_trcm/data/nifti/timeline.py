@@ -84,7 +84,7 @@ def _censored(censor: Any, edges: list[int]) -> np.ndarray:
             f"censor= holds {len(censor)} lists, but there are {len(edges) - 1} runs. Give one "
             "for each run, empty where nothing is left out."
         )
-    parts = enumerate(zip(censor, np.diff(edges), strict=True))
+    parts = enumerate(zip(censor, np.diff(edges).tolist(), strict=True))
     return np.concatenate([_flags(part, length, f"censor[{k}]") for k, (part, length) in parts])
 
 

@@ -102,6 +102,7 @@ def _as_matrix(values: Any) -> tuple[bool, Labelled]:
     shape = np.shape(values)
     if len(shape) not in (1, 2):
         raise ValueError(f"The values have shape {shape}, but (voxel,) or (voxel, k) is needed.")
+    matrix: Any = values
     if isinstance(values, xr.DataArray):
         matrix = values.expand_dims("map_", axis=1) if len(shape) == 1 else values
         matrix = matrix.transpose("voxel", ...) if "voxel" in matrix.dims else matrix
@@ -111,8 +112,6 @@ def _as_matrix(values: Any) -> tuple[bool, Labelled]:
         matrix = values.T if values.columns.name == "voxel" else values
     elif len(shape) == 1:
         matrix = (values if hasattr(values, "reshape") else np.ma.asarray(values)).reshape(-1, 1)
-    else:
-        matrix = values
     return len(shape) == 1, as_labelled(matrix)
 
 
