@@ -17,13 +17,27 @@ def split(labels: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     return np.flatnonzero(counts[labels] == 1), groups
 
 
+def batches(groups: list[np.ndarray], enough: int) -> list[list[np.ndarray]]:
+    """Runs of groups of similar size with just ``enough`` variables each, the largest first."""
+    runs: list[list[np.ndarray]] = []
+    size = enough
+    for group in sorted(groups, key=len):
+        if size >= enough:
+            runs.append([])
+            size = 0
+        runs[-1].append(group)
+        size += len(group)
+    return runs[::-1]
+
+
 @compiled
-def dense_components(matrix: np.ndarray, threshold: float) -> np.ndarray:
-    """Label the components of the graph of a symmetric matrix's entries above a threshold."""
-    parents = np.arange(len(matrix))
-    for i in range(len(matrix)):
+def dense_components(matrix: np.ndarray, members: np.ndarray, threshold: float) -> np.ndarray:
+    """Label the members by the graph of a symmetric matrix's entries above a threshold."""
+    parents = np.arange(len(members))
+    for i in range(len(members)):
+        line = matrix[members[i]]
         for j in range(i):
-            if abs(matrix[i, j]) > threshold and parents[i] != parents[j]:
+            if abs(line[members[j]]) > threshold and parents[i] != parents[j]:
                 _link(parents, i, j)
     return flattened(parents)
 
@@ -33,7 +47,7 @@ def connect(parents: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.nd
     """Add edges to a forest, in place. Returns a mask of those that joined two trees."""
     useful = np.empty(len(first), np.bool_)
     for edge in range(len(first)):
-        useful[edge] = _link(parents, np.int64(first[edge]), np.int64(second[edge]))
+        useful[edge] = _link(parents, first[edge], second[edge])
     return useful
 
 

@@ -6,12 +6,13 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from big_trcm.covariance.components import batches
 from big_trcm.covariance.edge_search import Banded, EdgeSearch
-from big_trcm.covariance.glasso_exact import solve_path
-from big_trcm.covariance.glasso_fitting import batches, solver_bytes
+from big_trcm.covariance.glasso_exact import packed, solve_path
+from big_trcm.covariance.glasso_fitting import solver_bytes
 from big_trcm.covariance.glasso_solution import Solution, Stopping, joined, joined_paths
-from big_trcm.covariance.maxdet import LocalFit, factor_rows, families
-from big_trcm.covariance.maxdet_search import earlier_neighbors
+from big_trcm.covariance.maxdet import LocalFit, factor_rows
+from big_trcm.covariance.maxdet_search import find_families
 from big_trcm.covariance.pairwise import Panel, from_sums, shared_sums
 from big_trcm.covariance.sparse import check_range, choose_min_periods
 from big_trcm.covariance.standardizing import (
@@ -84,6 +85,7 @@ class StreamedMoments:
     def solve(
         self, groups: list[np.ndarray], alphas: Sequence[float], stopping: Stopping
     ) -> Iterator[list[Solution]]:
+        groups = packed(groups)
         runs = batches(groups, self.height // 2 + 1)
         tasks = [
             (self.panel(np.concatenate(run)), run, self.search.rule, alphas, stopping)
@@ -100,10 +102,9 @@ class StreamedMoments:
                 "than max_exact, and it has gaps, which the approximation does not allow. Fill "
                 "them with big_trcm.impute, or raise alpha or max_exact."
             )
-        neighbors = earlier_neighbors(self.search, self.columns, members, fit.alpha, seed)
+        groups = find_families(self.search, self.columns, members, fit.alpha, seed)
         # Neighbors tend to lie near each other, so runs of positions share most of theirs.
-        groups = families(members, neighbors)[np.argsort(members)]
-        parts = split_rows(groups, self.height * 2)
+        parts = split_rows(groups[np.argsort(members)], self.height * 2)
         return joined(self.map_groups(_factor, parts, self.search.rule, fit, label="regressing"))
 
     def rows(self, chosen: np.ndarray) -> np.ndarray:
@@ -167,7 +168,9 @@ def _between(left: Panel, right: Panel, rule: Rule) -> np.ndarray:
 def _covariances(
     sums: list[np.ndarray], row_scale: np.ndarray, column_scale: np.ndarray, rule: Rule
 ) -> np.ndarray:
-    return from_sums(sums, rule.n_observations, rule.min_periods) * np.outer(row_scale, column_scale)
+    return from_sums(sums, rule.n_observations, rule.min_periods) * np.outer(
+        row_scale, column_scale
+    )
 
 
 def _solve(
@@ -190,7 +193,7 @@ def _solve(
         matrix = _covariances(total, scale, scale, rule)
         total.clear()
         np.fill_diagonal(matrix, scale**2)
-        paths.append(solve_path(matrix, alphas, stopping))
+        paths.append(solve_path(matrix, np.arange(len(matrix)), alphas, stopping))
     return joined_paths(paths, batch)
 
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 from scipy.linalg import lapack
 
-from big_trcm.covariance.components import dense_components, split
+from big_trcm.covariance.components import batches, dense_components, split
 from big_trcm.covariance.glasso_solution import Entries, Solution, Stopping, isolated, joined
 from big_trcm.covariance.glasso_sweeps import sweep
 from big_trcm.linalg.compiled import compiled
@@ -20,36 +21,48 @@ _ROUNDING = 1e-15
 _FIRST_OVERSHOOT, _LARGEST_OVERSHOOT = 0.35, 0.95
 _SWEEPS_PER_RATE = 5
 _MOST_RESTARTS = 3
+_TINY = 20
 _MOST_LIFTS = 40
 # A correlation matrix whose inverse has a larger trace is singular but for rounding.
 _LARGEST_INFLATION = 1e12
 
 
-def solve_path(moments: np.ndarray, alphas: Sequence[float], stopping: Stopping) -> list[Solution]:
+def solve_path(
+    moments: np.ndarray, members: np.ndarray, alphas: Sequence[float], stopping: Stopping
+) -> list[Solution]:
     """A solution for each penalty, each started from the one before. Descending order is best."""
     path: list[Solution] = []
     for alpha in alphas:
-        start = path[-1].matrix(len(moments)).toarray() if path else None
-        path.append(solve(moments, alpha, start, stopping))
+        start = path[-1].matrix(len(moments)) if path else None
+        path.append(solve(moments, members, alpha, start, stopping))
     return path
 
 
 def solve(
-    moments: np.ndarray, alpha: float, start: np.ndarray | None, stopping: Stopping
+    moments: np.ndarray,
+    members: np.ndarray,
+    alpha: float,
+    start: scipy.sparse.csr_array | None,
+    stopping: Stopping,
 ) -> Solution:
-    """Screen, and solve each component in turn. ``start`` is a dense precision matrix, or None."""
-    alone, groups = split(dense_components(moments, alpha))
-    parts = [isolated(alone, moments.diagonal(), alpha)]
-    for group in groups:
-        guess = None if start is None else submatrix(start, group)
-        part = _solve_component(submatrix(moments, group), alpha, guess, stopping)
-        parts.append(part.renumbered(group))
+    """Screen these variables, and solve each component in turn. ``start`` is a precision matrix."""
+    labels = dense_components(moments, members, alpha)
+    alone, groups = split(labels)
+    parts = [isolated(members[alone], moments.diagonal(), alpha)]
+    for pack in packed(groups):
+        chosen, guess = members[pack], None
+        if start is not None:
+            guess = start[chosen][:, chosen].toarray()
+            guess = _blocks(guess, np.arange(len(pack)), labels[pack])
+        block = _blocks(moments, chosen, labels[pack])
+        parts.append(_solve_component(block, alpha, guess, stopping).renumbered(chosen))
     return joined(parts)
 
 
-def submatrix(matrix: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """A copy of these rows and columns, which are in ascending order."""
-    return matrix.copy() if len(group) == len(matrix) else matrix[np.ix_(group, group)]
+def packed(groups: list[np.ndarray]) -> list[np.ndarray]:
+    """Join tiny groups, which cost less as one block-diagonal problem than as a call each."""
+    tiny = batches([group for group in groups if len(group) < _TINY], 2 * _TINY)
+    return [*map(np.concatenate, tiny), *(group for group in groups if len(group) >= _TINY)]
 
 
 def is_definite(matrix: np.ndarray) -> bool:
@@ -88,13 +101,15 @@ def _solve_component(
     if start is not None:
         start /= scales
         start /= scales[:, None]
-    state = _starting_point(moments, weights, start)
     for restart in range(_MOST_RESTARTS):
+        if restart:
+            state = _definite_start(moments, weights, alpha)
+        else:
+            state = _starting_point(moments, weights, start)
         found = _ascend(moments, weights, *state, stopping, caution=restart)
         if found is not None:
             return found.rescaled(scales)
         del state
-        state = _definite_start(moments, weights, alpha)
     raise _no_solution(alpha)
 
 
@@ -233,6 +248,21 @@ def _certify(
     on_edges = float(np.abs(precision[edges] - moments[edges] - pull).max())
     residual = max(on_edges, _clip_to_box(precision, moments, weights))
     return Solution(entries, log_determinant, float(moments[edges] @ entries[2]), residual, n_iter)
+
+
+@compiled
+def _blocks(matrix: np.ndarray, chosen: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """These rows and columns, with zero where the labels differ.
+
+    Reads one triangle, as an asymmetry from rounding would keep a small residual out of reach.
+    """
+    block = np.empty((len(chosen), len(chosen)))
+    for a in range(len(chosen)):
+        line = matrix[chosen[a]]
+        for b in range(a, len(chosen)):
+            block[a, b] = line[chosen[b]] if labels[a] == labels[b] else 0.0
+    _fill_lower(block)
+    return block
 
 
 @compiled

@@ -7,13 +7,21 @@ from typing import Protocol
 import numpy as np
 
 from big_trcm.covariance.components import split
-from big_trcm.covariance.glasso_solution import Solution, Stopping, isolated, joined
+from big_trcm.covariance.glasso_solution import (
+    Solution,
+    Stopping,
+    as_operator,
+    factor_order,
+    isolated,
+    joined,
+)
 from big_trcm.covariance.maxdet import LocalFit
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 
 # The solver holds up to seven float64 matrices of a component's size.
 _SOLVER_BYTES = 56
+_CHECKED_ROWS = 32
 
 
 class Moments(Protocol):
@@ -42,16 +50,12 @@ class Moments(Protocol):
 
 @dataclass(frozen=True)
 class Settings:
-    """``refit`` is the share of α that remains, as a ridge, in an approximation that is refitted."""
+    """With a ``ridge_share``, an approximation has that share of α as a ridge, and no lasso."""
 
     stopping: Stopping
     max_exact: int
     seed: int
-    refit: float | None = None
-
-    def order(self, size: int) -> np.ndarray:
-        """The order in which the approximate factor is triangular."""
-        return np.random.default_rng(self.seed).permutation(size)
+    ridge_share: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ def fit_path(moments: Moments, alphas: Sequence[float], settings: Settings) -> l
     variances = moments.variances
     exact: list[list[Solution]] = [[] for _ in alphas]
     factors: list[list[Solution]] = [[] for _ in alphas]
-    active, order = np.ones(len(variances), bool), settings.order(len(variances))
+    active, order = np.ones(len(variances), bool), factor_order(len(variances), settings.seed)
     for last in reversed(range(len(alphas))):
         labels = moments.components(alphas[last], active)
         alone, groups = split(labels)
@@ -84,7 +88,7 @@ def fit_path(moments: Moments, alphas: Sequence[float], settings: Settings) -> l
         remaining = alphas[: last + 1]
         paths = [[isolated(alone[active[alone]], variances, alpha) for alpha in remaining]]
         active = np.isin(labels, [giant[0] for giant in giants])
-        ridge = None if settings.refit is None else settings.refit * alphas[last]
+        ridge = None if settings.ridge_share is None else settings.ridge_share * alphas[last]
         for giant in giants:
             members = order[labels[order] == giant[0]]
             factors[last] += [
@@ -99,17 +103,20 @@ def fit_path(moments: Moments, alphas: Sequence[float], settings: Settings) -> l
     return list(map(Fit, alphas, map(joined, exact), map(joined, factors)))
 
 
-def batches(groups: list[np.ndarray], enough: int) -> list[list[np.ndarray]]:
-    """Runs of groups of similar size with just ``enough`` variables each, the largest first."""
-    runs: list[list[np.ndarray]] = []
-    size = enough
-    for group in sorted(groups, key=len):
-        if size >= enough:
-            runs.append([])
-            size = 0
-        runs[-1].append(group)
-        size += len(group)
-    return runs[::-1]
+def approximation_residual(moments: Moments, fit: Fit, settings: Settings) -> float:
+    """The optimality residual on a few evenly spaced rows of the approximated components."""
+    size = len(moments.variances)
+    factor = fit.factor.matrix(size)
+    members = np.flatnonzero(factor.diagonal())
+    chosen = members[:: -(-len(members) // _CHECKED_ROWS)]
+    operator = as_operator(fit.exact.matrix(size), factor, factor_order(size, settings.seed))
+    units = np.zeros((size, len(chosen)))
+    units[chosen, np.arange(len(chosen))] = 1
+    gap = operator.matmul(units).T - moments.rows(chosen)
+    signs = np.sign(operator.solve(units).T)
+    violation = np.where(signs, np.abs(gap - fit.alpha * signs), np.abs(gap) - fit.alpha)
+    spread = np.sqrt(moments.variances + fit.alpha)
+    return float((violation / spread[chosen, None] / spread).max())
 
 
 def solver_bytes(groups: list[np.ndarray]) -> int:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from big_trcm.covariance.components import dense_components
-from big_trcm.covariance.glasso_exact import is_definite, solve_path, submatrix
-from big_trcm.covariance.glasso_fitting import batches, solver_bytes
-from big_trcm.covariance.glasso_solution import Solution, Stopping, joined, joined_paths
+from big_trcm.covariance.components import batches, dense_components
+from big_trcm.covariance.glasso_exact import is_definite, solve_path
+from big_trcm.covariance.glasso_fitting import solver_bytes
+from big_trcm.covariance.glasso_solution import Solution, Stopping, joined
 from big_trcm.covariance.maxdet import LocalFit, factor_rows, families, no_neighbors
 from big_trcm.covariance.neighbors import keep_strongest
 from big_trcm.data.labelled import Labelled
@@ -20,6 +20,8 @@ from big_trcm.linalg.compiled import compiled
 
 _TASK_VARIABLES = 500
 _SLAB_ROWS = 128
+# Columns are read this many at a time, to use whole cache lines.
+_STRIP = 32
 # How far a correlation may be off through rounding: what float32, or six decimals, would do.
 _ROUNDING = 2e-6
 # The matrix in float64, and its correlations in float32.
@@ -39,7 +41,7 @@ class HeldMoments:
         return self.matrix.diagonal()
 
     def components(self, alpha: float, active: np.ndarray) -> np.ndarray:
-        return dense_components(self.matrix, alpha)
+        return dense_components(self.matrix, np.arange(len(active)), alpha)
 
     def solve(
         self, groups: list[np.ndarray], alphas: Sequence[float], stopping: Stopping
@@ -55,7 +57,7 @@ class HeldMoments:
             slab = self.matrix[np.ix_(members[rows], members[later])]
             correlations = (slab * scales[rows, None] * scales[later]).astype(np.float32)
             keep_strongest(correlations, first, neighbors[later], strengths[later], True)
-        parts = split_rows(families(members, neighbors), _TASK_VARIABLES)
+        parts = split_rows(families(members, neighbors, strengths), _TASK_VARIABLES)
         tasks = [(self, groups, fit) for groups in parts]
         peak_bytes = 24 * parts[0].size * parts[0].shape[1]
         return joined(self.engine.map(_factor, tasks, label="regressing", peak_bytes=peak_bytes))
@@ -79,7 +81,7 @@ def read_matrix(engine: Engine, given: Labelled) -> tuple[HeldMoments, pd.Index]
         )
     matrix = np.asarray(given.values, float)[:, column_order]
     # A DataFrame's values lie by column, and the transpose is the same covariance.
-    matrix = np.require(matrix.T if matrix.flags.f_contiguous else matrix, requirements="CAW")
+    matrix = np.require(matrix.T if matrix.flags.f_contiguous else matrix, None, ["C", "A", "W"])
     _check_values(matrix, labels)
     return HeldMoments(engine.on_driver(), matrix), labels
 
@@ -135,24 +137,27 @@ def _check_values(matrix: np.ndarray, labels: pd.Index) -> None:
 def _solve(
     moments: HeldMoments, batch: list[np.ndarray], alphas: Sequence[float], stopping: Stopping
 ) -> list[Solution]:
-    paths = [solve_path(submatrix(moments.matrix, group), alphas, stopping) for group in batch]
-    return joined_paths(paths, batch)
+    return solve_path(moments.matrix, np.concatenate(batch), alphas, stopping)
 
 
 def _factor(moments: HeldMoments, groups: np.ndarray, fit: LocalFit) -> Solution:
-    rows, columns = groups[:, :, None], groups[:, None, :]
-    return factor_rows(groups, moments.matrix[rows, columns] * ((rows >= 0) & (columns >= 0)), fit)
+    return factor_rows(groups, moments.matrix[groups[:, :, None], groups[:, None, :]], fit)
 
 
 @compiled
 def _correlate(matrix: np.ndarray, scales: np.ndarray, correlations: np.ndarray) -> int:
     """Fill the upper triangle, and count its entries that are not finite or not mirrored."""
     size, wrong = len(matrix), 0
-    for first in range(0, size, 8):
-        last = min(first + 8, size)
+    columns = np.empty((_STRIP, size))
+    for first in range(0, size, _STRIP):
+        width = min(_STRIP, size - first)
         for j in range(first, size):
-            for i in range(first, last):
-                scale = scales[i] * scales[j]
-                correlations[i, j] = matrix[i, j] * scale
-                wrong += not abs(matrix[i, j] - matrix[j, i]) * scale <= _ROUNDING
+            for i in range(width):
+                columns[i, j] = matrix[j, first + i]
+        for i in range(first, first + width):
+            row, column = matrix[i, i:], columns[i - first, i:]
+            out, scale, others = correlations[i, i:], scales[i], scales[i:]
+            for j in range(len(row)):
+                out[j] = row[j] * scale * others[j]
+                wrong += not abs(row[j] - column[j]) * scale * others[j] <= _ROUNDING
     return wrong

@@ -45,7 +45,9 @@ class Solution:
 
     def matrix(self, size: int) -> scipy.sparse.csr_array:
         rows, columns, values = self.entries
-        return scipy.sparse.csr_array((values, (rows, columns)), shape=(size, size))
+        # Some users of a sparse matrix, such as SuperLU, take only 32-bit indices.
+        ends = rows.astype(np.int32), columns.astype(np.int32)
+        return scipy.sparse.csr_array((values, ends), shape=(size, size))
 
 
 def joined(parts: Iterable[Solution]) -> Solution:
@@ -72,6 +74,11 @@ def isolated(numbers: np.ndarray, variances: np.ndarray, alpha: float) -> Soluti
     values = 1 / (variances[numbers] + alpha)
     trace = float(values @ variances[numbers])
     return Solution((numbers, numbers, values), float(np.log(values).sum()), trace)
+
+
+def factor_order(size: int, seed: int) -> np.ndarray:
+    """The order in which an approximate factor is triangular."""
+    return np.random.default_rng(seed).permutation(size)
 
 
 def as_operator(

@@ -1,12 +1,13 @@
 """The covariance that maximizes log |Θ| − tr(SΘ) − α Σ|Θᵢⱼ| over its inverse Θ, as an operator."""
 
 import numpy as np
+import scipy.sparse
 
 from big_trcm.covariance.edge_search import as_bands
 from big_trcm.covariance.glasso_data import StreamedMoments
 from big_trcm.covariance.glasso_exact import solve
 from big_trcm.covariance.glasso_fitting import Settings, fit_path
-from big_trcm.covariance.glasso_solution import Stopping, as_operator
+from big_trcm.covariance.glasso_solution import Stopping, as_operator, factor_order
 from big_trcm.covariance.maxdet import N_NEIGHBORS
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
@@ -30,8 +31,14 @@ def l1_from_moments(
     """
     symmetric = np.add(moments, moments.T, dtype=float, order="C") / 2
     size = len(symmetric)
-    guess = None if start is None else np.asarray(start.solve(np.eye(size)), float)
-    return SparsePrecision(solve(symmetric, float(alpha), guess, Stopping(rtol, max_iter)).matrix(size))
+    guess = (
+        None if start is None else scipy.sparse.csr_array(start.solve(np.eye(size)), dtype=float)
+    )
+    return SparsePrecision(
+        solve(symmetric, np.arange(size), float(alpha), guess, Stopping(rtol, max_iter)).matrix(
+            size
+        )
+    )
 
 
 def l1_from_blocks(
@@ -41,7 +48,7 @@ def l1_from_blocks(
     *,
     transpose: bool = False,
     max_exact: int = 2000,
-    refit: bool = True,
+    shrink: bool = False,
     seed: int = 0,
     rtol: float = 1e-6,
     max_iter: int = 1000,
@@ -53,13 +60,18 @@ def l1_from_blocks(
     approximation.
 
     The lasso leaves correlated whatever has less variance than α, which in a smooth field is
-    most of what sets neighbors apart. So with ``refit`` the approximation uses the lasso only to
-    choose neighbors, and fits them under a ridge that fades as the samples come to outnumber them.
+    most of what sets neighbors apart. So unless it is to ``shrink`` as the lasso does, the
+    approximation uses α as a threshold, and as a ridge that fades as the samples come to
+    outnumber the neighbors.
     """
     size = blocks.shape[transpose]
-    moments = StreamedMoments.of_centred(engine, as_bands(engine, blocks, transpose=transpose), size)
-    share = min(N_NEIGHBORS / len(moments.columns), 1) if refit else None
+    moments = StreamedMoments.of_centred(
+        engine, as_bands(engine, blocks, transpose=transpose), size
+    )
+    share = None if shrink else min(N_NEIGHBORS / len(moments.columns), 1) ** 2
     settings = Settings(Stopping(rtol, max_iter), max_exact, seed, share)
     (fit,) = fit_path(moments, [float(alpha)], settings)
-    operator = as_operator(fit.exact.matrix(size), fit.factor.matrix(size), settings.order(size))
+    operator = as_operator(
+        fit.exact.matrix(size), fit.factor.matrix(size), factor_order(size, seed)
+    )
     return operator, isinstance(operator, InverseCholesky)

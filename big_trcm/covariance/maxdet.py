@@ -13,7 +13,9 @@ from big_trcm.covariance.glasso_exact import cold_start, loosest_tolerance, to_u
 from big_trcm.covariance.glasso_solution import Solution
 from big_trcm.covariance.glasso_sweeps import lasso
 
-N_NEIGHBORS = 23
+N_NEIGHBORS = 47
+# Only smooth fields gain from so many, so all but the first few must be clearly correlated.
+_ALWAYS_KEPT, _CLEAR_CORRELATION = 15, 0.15
 _TOLERANCE = 1e-10
 _LEAST_UNEXPLAINED = 1e-12
 
@@ -31,14 +33,18 @@ def no_neighbors(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.full((size, N_NEIGHBORS), -1, np.int32), np.zeros((size, N_NEIGHBORS), np.float32)
 
 
-def families(members: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
-    """A row for each member: itself, then its ``neighbors``, which index the members, or −1."""
-    return np.column_stack([members, np.where(neighbors < 0, -1, members[neighbors])])
+def families(members: np.ndarray, neighbors: np.ndarray, correlations: np.ndarray) -> np.ndarray:
+    """A row for each member: itself, then its ``neighbors``, which index the members, then −1s."""
+    clear = (correlations > _CLEAR_CORRELATION) | (np.arange(N_NEIGHBORS) < _ALWAYS_KEPT)
+    members = members.astype(np.int32)
+    return np.column_stack([members, np.where(clear & (neighbors >= 0), members[neighbors], -1)])
 
 
 def factor_rows(groups: np.ndarray, grams: np.ndarray, fit: LocalFit) -> Solution:
     """The rows of L for these families, from the covariance matrix of each."""
-    rows = np.array([_regress(gram, fit) for gram in grams])
+    rows = np.zeros(groups.shape)
+    for row, gram, size in zip(rows, grams, (groups >= 0).sum(axis=1), strict=True):
+        row[:size] = _regress(gram[:size, :size], fit)
     trace = float(np.vecdot(rows, np.vecdot(grams, rows[:, None])).sum())
     family, slot = np.nonzero(rows)
     entries = groups[family, 0], groups[family, slot], rows[family, slot]

@@ -8,7 +8,7 @@ the seed, but not on how the lines fall into panels.
 import numpy as np
 
 from big_trcm.covariance.edge_search import EdgeSearch
-from big_trcm.covariance.maxdet import no_neighbors
+from big_trcm.covariance.maxdet import families, no_neighbors
 from big_trcm.covariance.neighbors import keep_strongest
 from big_trcm.covariance.standardizing import standardize
 from big_trcm.engine.blocks import RowBlocks, cache, regroup, split_rows
@@ -21,10 +21,10 @@ _WIDTH = 1024
 _NORM = 4000
 
 
-def earlier_neighbors(
+def find_families(
     search: EdgeSearch, columns: np.ndarray, members: np.ndarray, alpha: float, seed: int
 ) -> np.ndarray:
-    """For each of ``members``, the indices of its best among those before it, padded with −1.
+    """The `families` of ``members``, each with its best among those before it.
 
     ``columns`` holds the position of each observation of the bands.
     """
@@ -37,7 +37,8 @@ def earlier_neighbors(
     tasks = [(list(sketch.handles[:count]),) for count in range(len(sketch.rows), 0, -1)]
     peak_bytes = 4 * height * (height + 2 * sketch.shape[1])
     found = engine.map(_best_for_last, tasks, label="finding neighbors", peak_bytes=peak_bytes)
-    return np.concatenate(list(found)[::-1])
+    neighbors, products = map(np.concatenate, zip(*list(found)[::-1], strict=True))
+    return families(members, neighbors, products / _NORM**2)
 
 
 def _sketch(
@@ -51,7 +52,7 @@ def _sketch(
     wanted[members] = True
     bands = select_rows(search.bands, wanted)
     # Correlations are those of S + αI, in which a line of little variance counts for little.
-    norms = _NORM * search.scale / np.sqrt(search.scale**2 + alpha)
+    norms = search.scale / np.sqrt(search.scale**2 + alpha)
     norms *= _NORM / norms[members].max()
     shelf = search.engine.shelf(4 * len(members) * width)
     tasks = [
@@ -81,7 +82,7 @@ def _sketch_band(
     return shelf.put(np.rint(sums).astype(np.float32))
 
 
-def _best_for_last(panels: list[Handle]) -> np.ndarray:
+def _best_for_last(panels: list[Handle]) -> tuple[np.ndarray, np.ndarray]:
     last, first, workspace = load(panels[-1]), 0, Workspace()
     neighbors, strengths = no_neighbors(len(last))
     for index, panel in enumerate(map(load, panels), 1):
@@ -89,7 +90,7 @@ def _best_for_last(panels: list[Handle]) -> np.ndarray:
         np.matmul(panel, last.T, out=products)
         keep_strongest(products, first, neighbors, strengths, index == len(panels))
         first += len(panel)
-    return neighbors
+    return neighbors, strengths
 
 
 @compiled

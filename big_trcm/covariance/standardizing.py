@@ -76,7 +76,7 @@ def about_zero(moments: np.ndarray) -> np.ndarray:
 def add_local_products(
     tile: np.ndarray, moments: np.ndarray, groups: np.ndarray, products: np.ndarray
 ) -> None:
-    """Add the Gram matrix of the scores of each group of lines. Line −1 is zero."""
+    """Add the Gram matrix of the scores of each group of lines. A group ends at its first −1."""
     _add_local_products(tile, moments, _gains(moments), groups, products)
 
 
@@ -159,16 +159,18 @@ def _add_local_products(
     groups: np.ndarray,
     products: np.ndarray,
 ) -> None:
-    size, width = groups.shape[1], tile.shape[1]
-    scores, gram = np.empty((size, width)), np.empty((size, size))
+    scores = np.empty((groups.shape[1], tile.shape[1]))
     for group in range(len(groups)):
-        for slot in range(size):
-            i = groups[group, slot]
-            origin, shift, gain = moments[i]["origin"], moments[i]["shift"], gains[i] * (i >= 0)
-            line, out = tile[i], scores[slot]
-            for k in range(width):
+        size = 0
+        for i in groups[group]:
+            if i < 0:
+                break
+            origin, shift, gain = moments[i]["origin"], moments[i]["shift"], gains[i]
+            line, out = tile[i], scores[size]
+            for k in range(len(line)):
                 out[k] = _score(line[k], origin, shift, gain)
-        np.dot(scores, scores.T, gram)
+            size += 1
+        gram = np.dot(scores[:size], scores[:size].T)
         for a in range(size):
             for b in range(size):
                 products[group, a, b] += gram[a, b]
