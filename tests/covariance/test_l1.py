@@ -42,7 +42,7 @@ def test_blocks_are_not_centred_again_and_may_be_zero(transpose):
 def test_the_approximation_cuts_the_correlation_of_a_smooth_field_tenfold():
     noise = np.random.default_rng(0).standard_normal((10, 11, 12, 1200), np.float32)
     field = gaussian_filter(noise, (1.25, 1.25, 1.25, 0), mode="wrap")
-    x = (field / field.std()).reshape(-1, 1200)
+    x = (field / field.std() + 0.02 * noise[..., ::-1]).reshape(-1, 1200)
     with Engine() as engine:
         found, is_approximate = l1_from_blocks(engine, blocks_of(engine, x), 0.01, max_exact=500)
     white = found.whiten(x).reshape(field.shape)
