@@ -22,6 +22,7 @@ from big_trcm.engine.generated import generated, placeholder
 from big_trcm.engine.handles import Deferred
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
+from big_trcm.storage.chunks import CHUNK_BYTES
 from big_trcm.storage.locations import Location, StorageOptions, resolve
 from big_trcm.storage.output import Output
 
@@ -125,6 +126,7 @@ def read_nifti(
     )
     dtype = np.result_type(*{working_dtype(file.dtype) for file in files})
     with Engine(memory, scratch, progress) as engine:
+        _check_room(engine, template.size * dtype.itemsize, output)
         series = read_series(engine, files, kept, grid.file_positions(voxels), dtype)
         return _deliver(engine, as_labelled(template), replace(series, bases=bases), output)
 
@@ -138,6 +140,14 @@ def _read_headers(paths: list[str]) -> tuple[list[VolumeFile], Grid, list[str]]:
         files.append(VolumeFile.of(image))
         sources += files_of(image)
     return files, grid, sources
+
+
+def _check_room(engine: Engine, nbytes: int, output: Output | None) -> None:
+    """Refuse now what would otherwise be refused once every file had been read."""
+    if output is not None:
+        engine.plan.concurrency(3 * min(nbytes, CHUNK_BYTES), "writing the store")
+    elif not engine.fits(nbytes):
+        engine.check_scratch(2 * nbytes)
 
 
 def _deliver(

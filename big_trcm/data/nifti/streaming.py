@@ -71,6 +71,8 @@ def read_series(
     shape = (len(positions), int(kept.sum()))
     nbytes, column_bytes = math.prod(shape) * dtype.itemsize, shape[0] * dtype.itemsize
     width = max(1, min(shape[1], tile_bytes(engine) // column_bytes))
+    if shape[1] > _MOST_TILES * width:
+        engine.check_scratch(2 * nbytes)
     # Scratch even where memory would do, so that memory does not grow with the study.
     shelf = Shelf() if nbytes <= tile_bytes(engine) else engine.scratch_shelf(nbytes)
     groups = _grouped(_stretches(files, kept, width), width)

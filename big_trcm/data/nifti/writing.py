@@ -1,11 +1,11 @@
 """Writing values at voxels as a NIfTI image."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -205,11 +205,10 @@ def _check_free(target: Path, overwrite: bool) -> None:
 @contextmanager
 def _atomic(target: Path, overwrite: bool) -> Iterator[IO[bytes]]:
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid4().hex[:12]}.partial{target.suffix}")
-    try:
+    # The draft has the final name, because gzip records it.
+    with tempfile.TemporaryDirectory(".partial", ".", target.parent) as folder:
+        draft = Path(folder, target.name)
         with open_stream(str(draft), "wb") as stream:
             yield stream
         _check_free(target, overwrite)  # the job may have taken a while
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -173,11 +173,14 @@ def test_a_store_is_replaced_only_on_request_and_never_over_an_input(tmp_path):
 
 @pytest.mark.parametrize("name", ["z.nii", "z.nii.gz"])
 @pytest.mark.parametrize("end", [100, 5000, -3])
-def test_a_truncated_file_is_named_early_and_leaves_no_store(tmp_path, opened, name, end):
+def test_a_truncated_file_is_named_early_and_leaves_no_store(
+    tmp_path, opened, monkeypatch, name, end
+):
+    monkeypatch.setattr(streaming, "_TASK_BYTES", 1)
     good, bad = (save(tmp_path / each, noise(30)) for each in ("a.nii.gz", name))
     bad.write_bytes(bad.read_bytes()[:end])
     with pytest.raises(ValueError, match=rf"{name} is .*truncated"):
-        read_nifti([good] * 99 + [bad], store=tmp_path / "x.zarr", memory="400kB")
+        read_nifti([good] * 99 + [bad], store=tmp_path / "x.zarr")
     assert len(opened) < 50
     assert set(tmp_path.iterdir()) == {good, bad}
 
@@ -238,6 +241,12 @@ def test_unsuitable_images_are_refused_from_their_headers(tmp_path, opened, data
 def test_bad_options_are_refused_before_reading(tmp_path, opened, options, message):
     with pytest.raises(ValueError, match=message):
         read_nifti(save(tmp_path / "a.nii", noise(6)), **options)
+    assert not opened
+
+
+def test_a_budget_too_small_for_the_store_is_refused_before_reading(tmp_path, opened):
+    with pytest.raises(MemoryError, match="Writing the store needs"):
+        read_nifti([save(tmp_path / "a.nii", noise(99))] * 9, store=tmp_path / "x", memory="1MB")
     assert not opened
 
 
