@@ -21,6 +21,7 @@ from big_trcm.decomposition.template import Template
 from big_trcm.decomposition.tucker import Tucker, tucker
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.imputation.impute import Imputation, impute
+from big_trcm.inference.identity import IdentityTest, identity_test
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
@@ -44,6 +45,7 @@ __all__ = [
     "Diagonal",
     "GeneratedRatings",
     "Identity",
+    "IdentityTest",
     "Imputation",
     "InverseCholesky",
     "LowRankPlusDiagonal",
@@ -57,6 +59,7 @@ __all__ = [
     "fit_trcm",
     "fraa",
     "generate_ratings",
+    "identity_test",
     "ifraa",
     "impute",
     "load",
@@ -77,6 +80,7 @@ _SAVED_TYPES = (
     Dense,
     Diagonal,
     Identity,
+    IdentityTest,
     Imputation,
     TRCM,
     InverseCholesky,

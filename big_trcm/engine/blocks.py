@@ -87,6 +87,15 @@ def take_rows(engine: Engine, blocks: RowBlocks, rows: np.ndarray) -> np.ndarray
     return load(sample.handles[0])
 
 
+def take_cells(
+    engine: Engine, blocks: RowBlocks, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """The same for the part of those rows that lies in ``columns``."""
+    count = len(blocks.rows)
+    narrow = blocks.deferred(np.take, [columns] * count, [1] * count)
+    return take_rows(engine, replace(narrow, shape=(blocks.shape[0], len(columns))), rows)
+
+
 def regroup(
     engine: Engine,
     source: RowBlocks | Tiles,

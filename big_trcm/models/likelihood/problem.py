@@ -8,7 +8,7 @@ import numpy as np
 
 from big_trcm.conditioning.means import Mean
 from big_trcm.data.survey import Survey
-from big_trcm.engine.blocks import RowBlocks, regroup, split_rows
+from big_trcm.engine.blocks import RowBlocks, regroup, split_rows, take_rows
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.models.likelihood.means import Terms
@@ -68,6 +68,10 @@ class Problem:
 
     def mean(self, terms: Terms) -> Mean:
         return Mean.of(terms, Layout(self.shape, (0,), tuple(range(1, len(self.shape)))))
+
+    def gathered(self, engine: Engine) -> np.ndarray:
+        """The whole array, on the driver."""
+        return take_rows(engine, self.blocks, np.arange(self.shape[0])).reshape(self.shape)
 
     def completed(self, blocks: RowBlocks) -> "Problem":
         """The same problem with these blocks, which have no gaps."""

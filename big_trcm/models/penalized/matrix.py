@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from big_trcm.data.survey import Survey
-from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.blocks import RowBlocks, regroup
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Identity
@@ -17,10 +17,10 @@ from big_trcm.models.likelihood.structures import Structure
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """``problem`` has the rows and the columns, numbered in ``kept``, that have any data."""
+    """``problem`` has the rows and the columns of ``source``, numbered in ``kept``, that have any data."""
 
     problem: Problem
-    shape: tuple[int, int]
+    source: RowBlocks
     kept: tuple[np.ndarray, np.ndarray]
 
     @classmethod
@@ -37,13 +37,13 @@ class Matrix:
             found.row_counts[rows],
             *(each[columns] for each in (found.column_counts, found.lowest, found.highest)),
         )
-        return cls(Problem.of(engine, live, shape, trimmed), blocks.shape, (rows, columns))
+        return cls(Problem.of(engine, live, shape, trimmed), blocks, (rows, columns))
 
     def sides(self, found: Parameters, structures: tuple[Structure, ...]) -> tuple[Side, Side]:
         """The short side carries the units and the constant, unless it is the identity."""
         problem, carrier = self.problem, int(structures[1].name != "identity")
         sides = []
-        for axis, (size, kept) in enumerate(zip(self.shape, self.kept, strict=True)):
+        for axis, (size, kept) in enumerate(zip(self.source.shape, self.kept, strict=True)):
             own = [term.ravel() for term in found.mean if term.shape[axis] > 1]
             values, factor = sum(own, np.zeros(len(kept))) * problem.unit, found.factors[axis]
             if axis == carrier:
@@ -55,6 +55,25 @@ class Matrix:
             mean[kept] = values
             sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size)))
         return sides[0], sides[1]
+
+    def with_gaps_from(self, engine: Engine, values: RowBlocks, *, are_spreads: bool) -> RowBlocks:
+        """The source with its gaps taken from blocks in the problem's units and numbering.
+
+        Spreads have no origin, and are zero in the observed cells.
+        """
+        (rows, columns), problem = self.kept, self.problem
+        raw = regroup(engine, self.source, [rows[at] for at in values.rows])
+        shared = columns, 0.0 if are_spreads else problem.origin, problem.unit, are_spreads
+        merged = raw.deferred(_merge, values.handles, *([each] * len(raw.rows) for each in shared))
+        return replace(merged, shelves=raw.shelves + values.shelves)
+
+
+def _merge(
+    raw: np.ndarray, values: np.ndarray, columns: np.ndarray, origin: float, unit: float, zero: bool
+) -> np.ndarray:
+    missing, merged = np.isnan(raw), np.full_like(raw, np.nan)
+    merged[:, columns] = origin + unit * values
+    return np.where(missing, merged, raw.dtype.type(0) if zero else raw)
 
 
 def _without_empty_lines(blocks: RowBlocks, rows: np.ndarray, columns: np.ndarray) -> RowBlocks:

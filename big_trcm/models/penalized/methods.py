@@ -8,7 +8,7 @@ import numpy as np
 
 from big_trcm.conditioning.blockwise import fill_blocks
 from big_trcm.conditioning.moments import MOST_EXACT
-from big_trcm.engine.blocks import RowBlocks, regroup, take_rows
+from big_trcm.engine.blocks import RowBlocks, regroup
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Identity
 from big_trcm.models.likelihood.closed_form import closed_form
@@ -18,7 +18,7 @@ from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.spectrum import Spectrum
 from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.penalized.recipe import Recipe
-from big_trcm.models.penalized.window import Trial, Window
+from big_trcm.models.penalized.window import Window
 
 Structures = tuple[Structure, ...]
 
@@ -35,9 +35,7 @@ class Maximizer:
     seed: int
     most_exact: int = MOST_EXACT
 
-    def complete(
-        self, problem: Problem, structures: Structures, start: Parameters | None = None
-    ) -> Parameters:
+    def complete(self, problem: Problem, structures: Structures) -> Parameters:
         """For data without gaps. The means are plain averages."""
         means = _means(structures, weighted=False)
         if any(each.name != "l2" for each in structures):
@@ -83,51 +81,51 @@ class Maximizer:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
-    """The fit of the whole matrix, and the trial on a window that chose its penalty."""
+class Plan:
+    """A method with all its penalties chosen, and its errors on the window's held-out cells.
 
-    found: Parameters
-    trial: Trial
-    window: Window
+    ``marginals`` are the models whose average fill the fit starts from. ``iterate`` asks for EM
+    after that, or in its place if there are none.
+    """
 
+    structures: Structures
+    marginals: Sequence[Structures]
+    iterate: bool
+    misses: np.ndarray
 
-def maximize(
-    engine: Engine, problem: Problem, recipe: Recipe, rtol: float, max_iter: int
-) -> Outcome:
-    """Choose the penalty on a window by the recipe's method, then apply that to the whole."""
-    whole = Maximizer(engine, rtol, max_iter, recipe.seed)
-    rough = Maximizer(engine.on_driver(), 0.03, 12, recipe.seed, most_exact=500)
-    structures, penalty = recipe.structures, recipe.penalty
-    window = Window.of(engine, problem, structures, recipe.seed)
-    gappy = Problem.in_memory(window.values)
-    if any(each.name == "identity" for each in structures):
-        trial = window.choose(partial(rough.em, gappy), structures, penalty)
-        return Outcome(whole.em(problem, trial.structures), trial, window)
+    @classmethod
+    def chosen(cls, engine: Engine, problem: Problem, recipe: Recipe) -> "Plan":
+        """Try the recipe's method on a window, along a line of penalties."""
+        rough = Maximizer(engine.on_driver(), 0.03, 12, recipe.seed, most_exact=500)
+        structures, penalty = recipe.structures, recipe.penalty
+        window = Window.of(engine, problem, structures, recipe.seed)
+        em = partial(rough.em, Problem.in_memory(window.values))
+        if any(each.name == "identity" for each in structures):
+            trial = window.choose(em, structures, penalty)
+            return cls(trial.structures, [], True, trial.misses)
 
-    if not problem.n_gaps:
-        start = Problem.in_memory(_filled_with_means(window.values))
-        trial = window.choose(partial(rough.complete, start), structures, penalty)
-        return Outcome(whole.complete(problem, trial.structures), trial, window)
+        marginals = [window.choose(em, each, None) for each in _marginals(problem)]
+        fills = [window.filled(each.found) for each in marginals]
+        start = np.mean(fills, axis=0) if fills else _filled_with_means(window.values)
+        iterate = recipe.method == "ecm" and problem.n_gaps > 0
 
-    marginals = [
-        window.choose(partial(rough.em, gappy), each, None) for each in _marginals(problem.shape)
-    ]
-    start = Problem.in_memory(np.mean([window.filled(each.found) for each in marginals], axis=0))
+        def fit(structures: Structures, _: Parameters | None) -> Parameters:
+            found = rough.complete(Problem.in_memory(start), structures)
+            return em(structures, found) if iterate else found
 
-    def ecm(structures: Structures, _: Parameters | None) -> Parameters:
-        return rough.em(gappy, structures, rough.complete(start, structures))
+        trial = window.choose(fit, structures, penalty)
+        best = min([trial, *marginals], key=lambda each: each.error)
+        if recipe.may_be_marginal and best is not trial:
+            return cls(best.structures, [], True, best.misses)
+        return cls(trial.structures, [m.structures for m in marginals], iterate, trial.misses)
 
-    fit = ecm if recipe.method == "ecm" else partial(rough.complete, start)
-    trial = window.choose(fit, structures, penalty)
-    best = min([trial, *marginals], key=lambda each: each.error)
-    if recipe.may_be_marginal and best is not trial:
-        return Outcome(whole.em(problem, best.structures), best, window)
-
-    fills = [whole.filled(problem, whole.em(problem, each.structures)) for each in marginals]
-    found = whole.complete(problem.completed(_averaged(fills)), trial.structures)
-    if recipe.method == "ecm":
-        found = whole.em(problem, trial.structures, found)
-    return Outcome(found, trial, window)
+    def fit(self, maximizer: Maximizer, problem: Problem) -> Parameters:
+        if self.iterate and not self.marginals:
+            return maximizer.em(problem, self.structures)
+        fills = [maximizer.filled(problem, maximizer.em(problem, each)) for each in self.marginals]
+        completed = problem.completed(_averaged(fills)) if fills else problem
+        found = maximizer.complete(completed, self.structures)
+        return maximizer.em(problem, self.structures, found) if self.iterate else found
 
 
 def _means(structures: Sequence[Structure], weighted: bool) -> MainEffects:
@@ -136,9 +134,11 @@ def _means(structures: Sequence[Structure], weighted: bool) -> MainEffects:
     return MainEffects(tuple(axes), weighted)
 
 
-def _marginals(shape: tuple[int, ...]) -> list[Structures]:
-    near_square = shape[0] <= min(3 * shape[1], _LONGEST_ROW_MODEL)
-    column_model = Structure("identity"), Structure("l2")
+def _marginals(problem: Problem) -> list[Structures]:
+    if not problem.n_gaps:
+        return []
+    column_model, (n_rows, n_columns) = (Structure("identity"), Structure("l2")), problem.shape
+    near_square = n_rows <= min(3 * n_columns, _LONGEST_ROW_MODEL)
     return [column_model, column_model[::-1]] if near_square else [column_model]
 
 

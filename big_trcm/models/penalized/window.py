@@ -8,7 +8,7 @@ import numpy as np
 
 from big_trcm.conditioning.gaps import solve_gaps
 from big_trcm.data.holdout import hold_out
-from big_trcm.engine.blocks import take_rows
+from big_trcm.engine.blocks import take_cells
 from big_trcm.engine.passes import Engine
 from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.problem import Problem
@@ -61,9 +61,8 @@ class Window:
         most_rows = (
             _MOST_IN_A_GRAPH if in_graph[0] else min(_MOST_CELLS // len(columns), _MOST_ROWS)
         )
-        rows, count = _stretches(problem.shape[0], most_rows), len(problem.blocks.rows)
-        narrow = problem.blocks.deferred(np.take, [columns] * count, [1] * count)
-        values = take_rows(engine, replace(narrow, shape=(problem.shape[0], len(columns))), rows)
+        rows = _stretches(problem.shape[0], most_rows)
+        values = take_cells(engine, problem.blocks, rows, columns)
         seen = ~np.isnan(values)
         live = seen.any(axis=1), seen.any(axis=0)
         values = values[np.ix_(*live)]
