@@ -71,7 +71,9 @@ def main() -> None:
         source, out, scratch = (Path(directory) / name for name in ("in.zarr", "out.zarr", "tmp"))
         write_field(source, *shape)
         title = f"{shape[0]:,} × {shape[1]:,} on two workers of 1 GB"
-        table(title, "call", "seconds", "scratch MB", "driver MB", "worker MB", "restarts", "result")
+        table(
+            title, "call", "seconds", "scratch MB", "driver MB", "worker MB", "restarts", "result"
+        )
         if "model" in args.parts:
             model = measured(
                 client,
@@ -89,8 +91,10 @@ def main() -> None:
                 scratch,
                 "`model.sphere(x, out=...)`",
                 lambda: model.sphere(source, out=out, scratch=scratch),
-                lambda white: "neighbors correlate {:.3f} → {:.3f} in space, {:.3f} → {:.3f} in time".format(
-                    *np.column_stack([before, neighbor_correlations(white)]).ravel()
+                lambda white: (
+                    "neighbors correlate {:.3f} → {:.3f} in space, {:.3f} → {:.3f} in time".format(
+                        *np.column_stack([before, neighbor_correlations(white)]).ravel()
+                    )
                 ),
             )
         for axis in (1, 0) if "edges" in args.parts else ():

@@ -3,6 +3,8 @@
 from typing import Any
 
 from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
+from big_trcm.covariance.glasso import graphical_lasso
+from big_trcm.covariance.glasso_result import GraphicalLasso, GraphicalLassoPath
 from big_trcm.covariance.sparse import SparseCovariance, sparse_covariance
 from big_trcm.data.nifti.reading import read_nifti
 from big_trcm.data.nifti.writing import write_nifti
@@ -44,6 +46,8 @@ __all__ = [
     "Dense",
     "Diagonal",
     "GeneratedRatings",
+    "GraphicalLasso",
+    "GraphicalLassoPath",
     "Identity",
     "IdentityTest",
     "Imputation",
@@ -59,6 +63,7 @@ __all__ = [
     "fit_trcm",
     "fraa",
     "generate_ratings",
+    "graphical_lasso",
     "identity_test",
     "ifraa",
     "impute",
@@ -79,6 +84,8 @@ _SAVED_TYPES = (
     ConditionalMean,
     Dense,
     Diagonal,
+    GraphicalLasso,
+    GraphicalLassoPath,
     Identity,
     IdentityTest,
     Imputation,

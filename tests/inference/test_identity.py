@@ -23,7 +23,9 @@ def matrix(seed, rows, columns):
 )
 def test_p_values_are_uniform_whatever_the_other_side(side, other, rows, columns):
     p = [
-        bt.identity_test(matrix(seed, rows, columns), side, other=other, n_simulations=49, seed=seed)
+        bt.identity_test(
+            matrix(seed, rows, columns), side, other=other, n_simulations=49, seed=seed
+        )
         for seed in range(300)
     ]
     for values in ([each.p_value for each in p], [[*each.p_values.values()][-1] for each in p]):

@@ -1,5 +1,6 @@
 """The grid that images share, the mask on it, and the labels of its voxels."""
 
+import hashlib
 import itertools
 import os
 from collections.abc import Mapping
@@ -95,8 +96,14 @@ class Grid:
         indices = np.array(np.unravel_index(voxels, self.shape), np.int32)
         places = self.affine[:3, :3] @ indices + self.affine[:3, 3:]
         along = zip("ijkxyz", [*indices, *places], strict=True)
-        labels = xr.Variable("voxel", voxels, self.to_attrs() | {"sources": sources})
+        recorded = {"source_digests": [*map(path_digest, sources)]}
+        labels = xr.Variable("voxel", voxels, self.to_attrs() | recorded)
         return {"voxel": labels} | {name: xr.Variable("voxel", values) for name, values in along}
+
+
+def path_digest(resolved: str) -> str:
+    """Recognizes an input without naming it, as stores are shared and paths name subjects."""
+    return hashlib.sha256(os.fsencode(resolved)).hexdigest()[:16]
 
 
 def masked_voxels(mask: Any, grid: Grid, name: str) -> tuple[np.ndarray, list[str]]:

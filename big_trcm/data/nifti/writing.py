@@ -14,7 +14,7 @@ import xarray as xr
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.labelled import Labelled
 from big_trcm.data.nifti.files import extra, open_stream
-from big_trcm.data.nifti.grid import Grid
+from big_trcm.data.nifti.grid import Grid, path_digest
 from big_trcm.data.opening import open_array
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
@@ -76,11 +76,9 @@ def write_nifti(
     template, like_sources = _template(data, like)
     voxels = _voxels(data, template)
     grid = Grid.from_attrs(template.attrs)
-    recorded = [
-        each.attrs.get("sources", []) for each in (template, data.coords.get("voxel", template))
-    ]
-    sources = [*data.sources, *like_sources, *np.hstack(recorded).tolist()]
-    target = _checked_target(path, overwrite, sources)
+    labels = template, data.coords.get("voxel", template)
+    digests = np.hstack([each.attrs.get("source_digests", []) for each in labels]).tolist()
+    target = _checked_target(path, overwrite, [*data.sources, *like_sources], digests)
     header = _header(grid, data, is_single)
     positions = grid.file_positions(voxels)
     volume = np.full(np.prod(grid.shape), float(outside), data.dtype)
@@ -180,12 +178,14 @@ def _repetition_time(data: Labelled) -> float | None:
     return float(steps[0]) if len(steps) and np.allclose(steps, steps[0]) else None
 
 
-def _checked_target(path: Location, overwrite: bool, sources: Iterable[str]) -> Path:
+def _checked_target(
+    path: Location, overwrite: bool, sources: Iterable[str], digests: list[str]
+) -> Path:
     name = os.fspath(path)
     if is_url(name) or not name.lower().endswith((".nii", ".nii.gz")):
         raise ValueError(f"Cannot write {name}. Give a local path that ends in .nii or .nii.gz.")
     resolved = resolve(path)
-    for source in sources:
+    for source in [resolved] if path_digest(resolved) in digests else sources:
         if overlap(resolved, source):
             raise ValueError(
                 f"The output {resolved} would damage the input {source}. Choose another output."

@@ -9,7 +9,9 @@ from tests.samples import autoregressive, hide, low_rank
 
 
 def correlated(n_rows, n_columns, correlation=0.7):
-    rows, columns = (np.linalg.cholesky(autoregressive(n, correlation)) for n in (n_rows, n_columns))
+    rows, columns = (
+        np.linalg.cholesky(autoregressive(n, correlation)) for n in (n_rows, n_columns)
+    )
     return rows @ np.random.default_rng(0).normal(size=(n_rows, n_columns)) @ columns.T
 
 
