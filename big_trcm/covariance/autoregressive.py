@@ -4,7 +4,7 @@ Partial autocorrelations come from Burg's recursion, which keeps each inside (âˆ
 covariance positive definite. The variance and the choice of order use the exact likelihood.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
@@ -20,16 +20,20 @@ class LagMoments:
     """All that the likelihood needs from some samples. Those of two groups of samples add.
 
     ``depths[t]`` counts the entries before ``t`` in its run, up to the largest order.
-    ``products[d, i, j]`` sums ``x[t - i] * x[t - j]`` over samples and entries of depth ``d``.
+    ``products[d, i, j]`` sums ``x[t - i] * x[t - j]`` over the ``counts[d]`` cells of depth ``d``.
+    Stretches of one axis add too, but the sum's ``depths`` then describe the first.
     """
 
     products: np.ndarray
+    counts: np.ndarray
     depths: np.ndarray
-    n_samples: int
 
     def __add__(self, other: "LagMoments") -> "LagMoments":
-        n_samples = self.n_samples + other.n_samples
-        return LagMoments(self.products + other.products, self.depths, n_samples)
+        return LagMoments(self.products + other.products, self.counts + other.counts, self.depths)
+
+    def weighted(self, weight: float) -> "LagMoments":
+        """With each cell counting for this much."""
+        return replace(self, products=weight * self.products, counts=weight * self.counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,23 +77,30 @@ def run_depths(size: int, runs: np.ndarray | None = None) -> np.ndarray:
     return places - np.maximum.accumulate(places * np.r_[True, labels[1:] != labels[:-1]])
 
 
-def lag_moments(samples: np.ndarray, max_order: int, runs: np.ndarray | None = None) -> LagMoments:
-    """From a matrix with a sample of mean zero in each column."""
+def lag_moments(
+    samples: np.ndarray,
+    max_order: int,
+    runs: np.ndarray | None = None,
+    *,
+    added: np.ndarray | float = 0.0,
+) -> LagMoments:
+    """From a matrix with a sample of mean zero in each column. Each entry's sum of squares may
+    have something ``added``, for noise that is independent of the rest."""
     samples = np.asarray(samples, float)
     size, n_samples = samples.shape
-    depths = np.minimum(run_depths(size, runs), max_order)
-    lags = range(depths.max() + 1)
+    lags = range(min(max_order + 1, size))
     bands = [np.einsum("ts,ts->t", samples[lag:], samples[: size - lag]) for lag in lags]
-    return _from_bands(bands, depths, n_samples)
+    bands[0] += added
+    return _from_bands(bands, n_samples, max_order, runs)
 
 
 def lag_moments_of(
     moments: np.ndarray, n_samples: int, max_order: int, runs: np.ndarray | None = None
 ) -> LagMoments:
     """From a sample covariance: the mean of ``x xáµ€`` over ``n_samples``."""
-    depths = np.minimum(run_depths(len(moments), runs), max_order)
-    bands = [n_samples * np.diagonal(moments, lag) for lag in range(depths.max() + 1)]
-    return _from_bands(bands, depths, n_samples)
+    lags = range(min(max_order + 1, len(moments)))
+    bands = [n_samples * np.diagonal(moments, lag) for lag in lags]
+    return _from_bands(bands, n_samples, max_order, runs)
 
 
 def autoregressive_covariance(lags: LagMoments, order: int | None = None) -> InverseCholesky:
@@ -98,18 +109,20 @@ def autoregressive_covariance(lags: LagMoments, order: int | None = None) -> Inv
 
 
 def fit_autoregression(lags: LagMoments, order: int | None = None) -> Autoregression:
-    """The order is at most that of ``lags``, and less than the length of the longest run."""
+    """The order is at most that of ``lags``."""
     partial = _burg(lags.products)
     if order is not None:
         return _with_best_variance(partial[:order], lags)[0]
     fits = [_with_best_variance(partial[:count], lags) for count in range(len(partial) + 1)]
-    price = np.log(len(lags.depths) * lags.n_samples)
+    price = np.log(max(lags.counts.sum(), 2))
     return min(fits, key=lambda fit: fit[1] + price * len(fit[0].partial))[0]
 
 
-def _from_bands(bands: list[np.ndarray], depths: np.ndarray, n_samples: int) -> LagMoments:
+def _from_bands(
+    bands: list[np.ndarray], n_samples: int, max_order: int, runs: np.ndarray | None
+) -> LagMoments:
     """``bands[lag][t]`` sums ``x[t] * x[t + lag]`` over the samples."""
-    width = len(bands)
+    depths, width = np.minimum(run_depths(len(bands[0]), runs), max_order), max_order + 1
     padded = np.zeros((len(depths), width))
     for lag, band in enumerate(bands):
         padded[lag:, lag] = band
@@ -119,7 +132,7 @@ def _from_bands(bands: list[np.ndarray], depths: np.ndarray, n_samples: int) -> 
         for back in range(depth + 1):
             sums = padded[entries - back, : depth + 1 - back].sum(axis=0)
             products[depth, back, back : depth + 1] = products[depth, back : depth + 1, back] = sums
-    return LagMoments(products, depths, n_samples)
+    return LagMoments(products, n_samples * np.bincount(depths, minlength=width), depths)
 
 
 def _burg(products: np.ndarray) -> np.ndarray:
@@ -146,7 +159,7 @@ def _with_best_variance(partial: np.ndarray, lags: LagMoments) -> tuple[Autoregr
     order = len(partial)
     filters = Autoregression(1.0, partial).filters()[np.minimum(range(len(lags.products)), order)]
     products = lags.products[:, : order + 1, : order + 1]
-    counts = lags.n_samples * np.bincount(lags.depths)
+    counts = lags.counts
     energy = np.einsum("di,dij,dj->", filters, products, filters)
     least = _LEAST_INNOVATION * products[:, 0, 0].sum()
     variance = float(max(energy, least) / counts.sum()) or 1.0

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from big_trcm.data.inputs import Labelled
-from big_trcm.data.writing import write_labelled
+from big_trcm.data.writing import std_labels, write_labelled, write_with_std
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.layout import Layout, to_lazy, to_numpy
 from big_trcm.engine.passes import Engine
@@ -23,6 +23,23 @@ def deliver(
     if engine.fits(nbytes) or _is_in_memory(x.values):
         return x.wrap(to_numpy(engine, blocks, layout))
     return x.wrap(to_lazy(engine, blocks, layout))
+
+
+def deliver_with_std(
+    engine: Engine,
+    x: Labelled,
+    blocks: RowBlocks,
+    std: RowBlocks,
+    layout: Layout,
+    output: Output | None,
+) -> tuple[Any, Any]:
+    """The same for values and their standard errors, which share one ``output``."""
+    if output is not None:
+        values, errors = (to_lazy(engine, each, layout, for_user=False) for each in (blocks, std))
+        return write_with_std(engine, x, values, errors, output)
+    return deliver(engine, x, blocks, layout, None), deliver(
+        engine, std_labels(x), std, layout, None
+    )
 
 
 def _is_in_memory(values: Any) -> bool:

@@ -1,5 +1,7 @@
 """Writing an array with the labels of an input."""
 
+from dataclasses import replace
+
 import xarray as xr
 
 from big_trcm.data.labelled import Labelled, Values
@@ -36,3 +38,36 @@ def write_labelled(
         name = "data" if array.name is None else str(array.name)
         record_content(group, Saver(engine, group).save(array, name))
     return open_array(output.location, storage_options=output.storage_options)
+
+
+def write_with_std(
+    engine: Engine, labelled: Labelled, values: Values, std: Values, output: Output
+) -> tuple[xr.DataArray, xr.DataArray]:
+    """Write values as `write_labelled` does, and beside them their standard errors.
+
+    `open_array` gives the values, unless it is asked for the variable "std".
+    """
+    name = "data" if labelled.name is None else str(labelled.name)
+    # The record's keys come before the arrays' names in a look-up, so they must not cross.
+    keys = ("filled", "std") if name != "std" else ("std", "std_std")
+    with output.open() as group:
+        saver = Saver(engine, group)
+        fields = {
+            keys[0]: saver.save(labelled.to_dataarray(values), name),
+            keys[1]: saver.save(std_labels(labelled).to_dataarray(std), f"{name}_std"),
+        }
+        record_content(group, {"type": "dict", "fields": fields, "main": keys[0]})
+    first, second = (
+        open_array(output.location, key, storage_options=output.storage_options) for key in keys
+    )
+    return first, second
+
+
+def std_labels(labelled: Labelled) -> Labelled:
+    """The labels of an array's standard errors: a name of their own, and of its attributes only
+    those that still hold."""
+    attrs = {key: labelled.attrs[key] for key in ("units", "grid_mapping") if key in labelled.attrs}
+    if "standard_name" in labelled.attrs:
+        attrs["standard_name"] = f"{labelled.attrs['standard_name']} standard_error"
+    name = None if labelled.name is None else f"{labelled.name}_std"
+    return replace(labelled, name=name, attrs=attrs)

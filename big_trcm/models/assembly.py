@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,15 @@ from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Diagonal, Identity
+from big_trcm.models import patchwise
+from big_trcm.models.factors import FEW_PARAMETERS
 from big_trcm.models.fitting import Fit
+from big_trcm.models.marginals import Marginal
+from big_trcm.models.pieces import Piece
+
+# For new columns the model keeps the rows' loadings: about this many numbers, within these ranks.
+_LOADINGS_KEPT = 2**22
+_RANKS_KEPT = (8, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +28,8 @@ class Side:
     structure: str
     mean: np.ndarray
     covariance: Covariance
+    #: What to expect of a new line of this side, where the rest of the model does not tell.
+    new: Marginal | None
 
 
 def assemble(engine: Engine, fit: Fit, layout: Layout) -> tuple[Side, Side]:
@@ -42,14 +53,101 @@ def assemble(engine: Engine, fit: Fit, layout: Layout) -> tuple[Side, Side]:
 
     # The columns carry the units, as the rows may be too many to copy.
     with np.errstate(over="ignore", under="ignore"):
-        column_factor = state.shared.factors[0].scaled(scaling.scale * np.sqrt(state.variance))
+        column_factor = state.shared.factor.scaled(scaling.scale * np.sqrt(state.variance))
     first, second = fit.settings.structures
     first = "diagonal" if scaling.by_row and first == "identity" else first
+    process, timeline = state.shared.process, fit.data.timelines[0]
+    if process and timeline:
+        row_factor: Covariance = process.operator(timeline.depths)
+    else:
+        row_factor = _joined(n_rows, blocks.rows, row_factors)
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        new_rows = _new_rows(fit, offsets[fit.data.rows])
+        new_columns = _new_columns(engine, fit, row_mean, column_mean, sizes)
     sides = (
-        Side(first, row_mean, _joined(n_rows, blocks.rows, row_factors)),
-        Side(second, column_mean, _joined(n_columns, [scaling.columns], [column_factor])),
+        Side(first, row_mean, row_factor, new_rows),
+        Side(
+            second, column_mean, _joined(n_columns, [scaling.columns], [column_factor]), new_columns
+        ),
     )
     return sides if fit.data.layout == layout else (sides[1], sides[0])
+
+
+def order_of(*sides: Side) -> int | None:
+    """The highest order of an autoregression among the sides."""
+    factors: list[Any] = [side.covariance for side in sides if side.structure == "autoregressive"]
+    return max((int(np.diff(each.factor.indptr).max()) - 1 for each in factors), default=None)
+
+
+def _new_rows(fit: Fit, offsets: np.ndarray) -> Marginal | None:
+    """Where rows are correlated, the columns' covariance describes what a row's neighbors leave
+    unexplained. A new row has no neighbors, so it needs that of the marginal model."""
+    if fit.settings.structures[0] in FEW_PARAMETERS:
+        return None
+    state, scaling, size = fit.choice.marginal.state, fit.data.scaling, fit.data.blocks.shape[1]
+    local = state.patches[0]
+    levels = np.zeros(1) if local.row_means is None else local.row_means * np.median(scaling.scale)
+    mean = np.full(size, np.nan)
+    mean[scaling.columns] = scaling.center + scaling.scale * state.shared.mean
+    variance = state.variance * np.mean(1 / local.factor.precision_diagonal())
+    factor = state.shared.factor.scaled(scaling.scale * np.sqrt(variance))
+    return Marginal(
+        mean + offsets.mean() + levels.mean(),
+        _joined(size, [scaling.columns], [factor]),
+        float(offsets.var() + levels.var()),
+    )
+
+
+def _new_columns(
+    engine: Engine,
+    fit: Fit,
+    row_mean: np.ndarray,
+    column_mean: np.ndarray,
+    sizes: np.ndarray,
+) -> Marginal | None:
+    """Where columns are correlated, a new one is an unknown blend of the fitted ones plus noise
+    with the rows' covariance. The blend is kept to their leading components. That takes a pass."""
+    state, marginal, data = fit.state, fit.choice.marginal.state.shared.factor, fit.data
+    if isinstance(marginal, Identity | Diagonal):
+        return None
+    n_rows, width = len(row_mean), marginal.size
+    rank = min(int(np.clip(_LOADINGS_KEPT // n_rows, *_RANKS_KEPT)), width - 1)
+    directions = _leading_contrasts(marginal, rank)
+    patches = data.patches(fit.seed)
+    tasks = [(piece, directions) for piece in patches.pieces(state.shared, state.patches)]
+    needed = patchwise.peak_bytes(max(patches.n_rows), width, fit.settings.structures, 0)
+    found = engine.map(_scores, tasks, label="summarizing rows", peak_bytes=needed)
+    unit = np.median(data.scaling.scale)
+    loadings, left = np.zeros((n_rows, rank + 1), np.float32), 0.0
+    for rows, (scores, energy) in zip(data.blocks.rows, found, strict=True):
+        loadings[rows], left = scores * sizes[rows, None], left + energy
+    # The noise is what the fitted columns leave unexplained, and what was cut from them.
+    variance = state.variance * np.median(1 / state.shared.factor.precision_diagonal())
+    variance += left / (len(data.rows) * width)
+    mean = row_mean + np.nanmean(column_mean) + unit * loadings[:, 0].astype(float)
+    if (data.scaling.level == 1).all():  # Else the mean is a pattern, of unknown size.
+        loadings = loadings[:, 1:]
+    loadings /= np.float32(np.sqrt(variance))
+    return Marginal(mean, None, float(np.nanvar(column_mean)), float(unit**2 * variance), loadings)
+
+
+def _leading_contrasts(covariance: Covariance, rank: int) -> np.ndarray:
+    """Orthonormal directions of large variance that each sum to zero, by subspace iteration."""
+    basis = np.random.default_rng(0).normal(size=(covariance.size, rank))
+    ones = np.ones((covariance.size, 1))
+    for _ in range(3):
+        basis = np.linalg.qr(np.hstack([ones, covariance.matmul(basis)]))[0][:, 1:]
+    return basis.astype(np.float32)
+
+
+def _scores(piece: Piece, directions: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each row's mean and loadings, and the whitened energy that those leave."""
+    residuals = piece.residuals(piece.local.row_means)
+    means, scores = residuals.mean(axis=1, keepdims=True), residuals @ directions
+    residuals -= means
+    residuals -= scores @ directions.T
+    left = float(np.square(piece.row_factor.whiten(residuals)).sum(dtype=float))
+    return np.hstack([means, scores / np.float32(np.sqrt(len(directions)))]), left
 
 
 def _joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:

@@ -5,25 +5,33 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import polygamma
 
+from big_trcm.covariance.factor import factor_from_covariance, factor_from_data
 from big_trcm.covariance.l2 import l2_from_moments, l2_from_samples
 from big_trcm.covariance.neighbors import neighbor_covariance
-from big_trcm.linalg.operators import Covariance, Diagonal, Identity
+from big_trcm.linalg.operators import Covariance, Diagonal, Identity, LowRankPlusDiagonal
 
-STRUCTURES = ("identity", "diagonal", "l2", "neighbors")
+#: The structures that "auto" chooses among, and all that can be asked for.
+AUTOMATIC = ("identity", "diagonal", "l2", "neighbors")
+STRUCTURES = (*AUTOMATIC, "autoregressive", "factor")
 INDEPENDENT = ("identity", "diagonal")
+LOW_RANK = ("l2", "factor")
+FEW_PARAMETERS = (*INDEPENDENT, "autoregressive")
 
 # A line with no variance would have all the weight in the mean.
 _LEAST_RATIO = 1e-4
+# The next fill moves the moments anyway.
+_FACTOR_RTOL = 1e-5
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A model to fit: a structure for each axis, and the strength of its regularization."""
+    """A model to fit: a structure for each side, and the strength of its regularization."""
 
-    structures: tuple[str, ...]
+    structures: tuple[str, str]
     penalty: float
     ridge: float
     n_neighbors: int
+    rank: int = 1
     #: Added to a dense factor before it whitens rows for the neighbor search. Whitening in full
     #: would give directions that hold only noise as much say as the signal.
     damping: float = 1.0
@@ -32,42 +40,51 @@ class Settings:
 
     @property
     def has_row_means(self) -> bool:
-        """An L2 covariance between columns accounts for row means by itself."""
-        return self.structures[0] == "l2" or any(name != "l2" for name in self.structures[1:])
+        """A low-rank covariance between columns accounts for row means by itself."""
+        return self.structures[0] in LOW_RANK or self.structures[1] not in LOW_RANK
 
     @property
     def has_free_scale(self) -> bool:
         """Whether no penalty settles how scale is shared between the factors, so it is pinned."""
-        first, *others = self.structures
-        if first == "identity":
-            return set(others) == {"identity"}
+        if self.structures[0] == "identity":
+            return self.structures[1] == "identity"
         return not set(self.structures) <= {"l2", "identity"}
 
 
 def factor_from_samples(
     samples: np.ndarray, n_observed: np.ndarray, settings: Settings, max_rank: int
 ) -> Covariance:
-    """The first axis' factor, from rows that are white along the other axes."""
+    """The rows' factor, from rows that are white across the columns."""
     structure = settings.structures[0]
     if structure == "l2":
         return l2_from_samples(samples, settings.penalty, max_rank)
+    if structure == "factor":
+        fitted = factor_from_data(samples, settings.rank, rtol=_FACTOR_RTOL)
+        # Neither the filled cells nor those that went into the loadings tell of the noise.
+        spare = np.maximum(n_observed - settings.rank, 1)
+        noise = shrunk_variances(fitted.noise * samples.shape[1], spare)
+        return LowRankPlusDiagonal(fitted.loadings, noise)
     # Filled cells add nothing to the whitened energy of a row, so only observed ones count.
-    variances = _shrunk_variances(np.vecdot(samples, samples), n_observed)
+    variances = shrunk_variances(np.vecdot(samples, samples), n_observed)
     if structure == "diagonal":
         return Diagonal(variances)
     return neighbor_covariance(samples, variances, settings.n_neighbors, settings.ridge)
 
 
 def factor_from_moments(
-    moments: np.ndarray, n_samples: int, structure: str, settings: Settings
+    moments: np.ndarray, n_samples: int, settings: Settings, previous: Covariance
 ) -> Covariance:
-    """Another axis' factor, from its sample covariance, or the diagonal if that is enough."""
+    """The columns' factor, from their sample covariance, or its diagonal if that is enough."""
+    structure = settings.structures[1]
+    if structure == "factor":
+        start = previous if isinstance(previous, LowRankPlusDiagonal) else None
+        return factor_from_covariance(moments, n_samples, settings.rank, start, rtol=_FACTOR_RTOL)
     if structure == "identity":
         return Identity(len(moments))
     if structure == "l2":
         return l2_from_moments(moments, n_samples, settings.penalty)
     diagonal = moments if structure == "diagonal" else np.diag(moments)
-    variances = _shrunk_variances(n_samples * diagonal, np.full(len(moments), n_samples))
+    variances = shrunk_variances(n_samples * diagonal, np.full(len(moments), n_samples))
     if structure == "diagonal":
         return Diagonal(variances)
     values, vectors = np.linalg.eigh(moments)
@@ -75,7 +92,7 @@ def factor_from_moments(
     return neighbor_covariance(root, variances, settings.n_neighbors, settings.ridge)
 
 
-def _shrunk_variances(energies: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def shrunk_variances(energies: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Empirical Bayes on the log scale: lines keep as much of their difference from the typical
     variance as chance does not explain."""
     raw = energies / counts

@@ -11,9 +11,8 @@ from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.models import patchwise
-from big_trcm.models.factors import INDEPENDENT, Settings
+from big_trcm.models.factors import FEW_PARAMETERS, Settings
 from big_trcm.models.grouping import group_rows
-from big_trcm.models.patch_steps import Shared
 from big_trcm.models.patchwise import State
 from big_trcm.models.prepared import Prepared, patch_shape, prepare
 from big_trcm.models.request import Request
@@ -32,11 +31,13 @@ class Choice:
 
     data: Prepared
     request: Request
-    #: The marginal model's parameters, from which every patch starts.
-    start: Shared
+    #: The marginal model, from whose parameters every patch starts.
+    marginal: Trial
     winner: Trial
     validation_rmse: float
     held: np.ndarray
+    #: The steps on one patch that choosing it took.
+    n_steps: int
     groups: list[np.ndarray] | None = None
 
 
@@ -44,26 +45,40 @@ class Choice:
 class Fit:
     """The chosen model, fitted to all patches of ``data``."""
 
-    data: Prepared
+    choice: Choice
     settings: Settings
     state: State
-    seed: int
-    validation_rmse: float
+    #: The stopping rule that it ran under.
+    rtol: float
+    max_iter: int
     n_iter: int
     #: The relative error that was left, if the fit stopped short of the tolerance.
     shortfall: float | None
+
+    @property
+    def data(self) -> Prepared:
+        return self.choice.data
+
+    @property
+    def seed(self) -> int:
+        return self.choice.request.seed
+
+    @property
+    def validation_rmse(self) -> float:
+        return self.choice.validation_rmse
 
 
 def fit(
     engine: Engine, x: Labelled, layout: Layout, request: Request, rtol: float, max_iter: int
 ) -> Fit:
+    request.check_rank(layout.matrix_shape)
     # Threaded BLAS rounds differently for each thread count, and a near tie between neighbors
     # would turn that into a different model.
     with serial_blas():
         choice = _choose_orientation(engine, x, layout, request)
         if choice.groups:
             choice = replace(choice, data=choice.data.regrouped(engine, choice.groups))
-        return _fit_patches(engine, choice, rtol, max_iter)
+        return fit_patches(engine, choice, rtol, max_iter)
 
 
 def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Request) -> Choice:
@@ -79,16 +94,18 @@ def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Re
         if data.scaling.by_row or (data.scaling.level != 1).any():
             break  # The largest lines alone would decide between the two ways.
     usual, other = choices[0], choices[-1]
-    return other if other.validation_rmse < _TURNED_MUST_REACH * usual.validation_rmse else usual
+    best = other if other.validation_rmse < _TURNED_MUST_REACH * usual.validation_rmse else usual
+    return replace(best, n_steps=sum(choice.n_steps for choice in choices))
 
 
 def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray | None) -> Choice:
     """Rows drawn at random suit the marginal model, but neighbors need whole clusters."""
     sample = Validation.of(data, data.sample_rows, data.sample, request.seed, held)
-    marginal = Search(engine.on_driver(), sample, request).marginal()
-    start = marginal.state.shared
-    choice = Choice(data, request, start, marginal, sample.rmse(marginal.state), sample.held)
-    if all(name in INDEPENDENT for name in request.rows):
+    search = Search(engine.on_driver(), sample, request)
+    marginal = search.marginal()
+    rmse = sample.rmse(marginal.state)
+    choice = Choice(data, request, marginal, marginal, rmse, sample.held, len(search.steps))
+    if all(name in FEW_PARAMETERS for name in request.rows):
         return choice
     groups = None
     if len(data.blocks.rows) > 1:
@@ -97,16 +114,18 @@ def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray |
         grouping = group_rows(engine, data, request.seed)
         groups, rows = grouping.patches, grouping.clustered_sample
         sample = Validation.of(data, rows, take_rows(engine, data.blocks, rows), request.seed)
-    winner = Search(engine.on_driver(), sample, request).correlated(marginal)
+    search = Search(engine.on_driver(), sample, request)
+    winner = search.correlated(marginal)
+    choice = replace(choice, n_steps=choice.n_steps + len(search.steps))
     if winner is None:
         return choice
     return replace(choice, winner=winner, validation_rmse=sample.rmse(winner.state), groups=groups)
 
 
-def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> Fit:
+def fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> Fit:
     patches, settings = choice.data.patches(choice.request.seed), choice.winner.settings
     rounds, rtol = _rounds(choice), max(rtol, _FINEST_RTOL)
-    state = patchwise.begin(patches, choice.start)
+    state = patchwise.begin(patches, choice.marginal.state.shared)
     state = patchwise.fill(engine, patches, state, settings, rtol, with_uncertainty=not rounds)
     if rounds:
         for n_iter, settings in enumerate(rounds[:max_iter], start=1):
@@ -126,9 +145,7 @@ def _fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> 
         )
         error = 0.0 if n_iter == enough else error
     shortfall = error if error > rtol else None
-    return Fit(
-        choice.data, settings, state, patches.seed, choice.validation_rmse, n_iter, shortfall
-    )
+    return Fit(choice, settings, state, rtol, max_iter, n_iter, shortfall)
 
 
 def _rounds(choice: Choice) -> tuple[Settings, ...]:

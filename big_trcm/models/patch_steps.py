@@ -1,16 +1,24 @@
-"""The flip-flop's two kernels: what one patch says about the model, and its gaps under it."""
+"""The flip-flop's kernels: what one patch says about the model, and its gaps under it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from big_trcm.conditioning.gaps import rows_are_independent, solve_gaps
+from big_trcm.covariance.autoregressive import LagMoments
 from big_trcm.covariance.positions import position_covariance
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.linalg.conjugate_gradients import Solution
-from big_trcm.linalg.kronecker import whiten_others
-from big_trcm.linalg.operators import Covariance, Dense, Identity
-from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_samples
+from big_trcm.linalg.operators import (
+    Covariance,
+    Dense,
+    Diagonal,
+    Identity,
+    LowRankPlusDiagonal,
+)
+from big_trcm.models.factors import INDEPENDENT, LOW_RANK, Settings, factor_from_samples
+from big_trcm.models.pieces import Local, Piece
 
 # Among many patches an L2 factor keeps this rank, or the model would be as large as the data.
 _RANK_AMONG_PATCHES = 64
@@ -19,29 +27,15 @@ _SLAB_CELLS = 2**18
 
 
 @dataclass(frozen=True, eq=False)
-class Shared:
-    """What all patches have in common: the mean of a row, flat, and the other axes' factors."""
-
-    mean: np.ndarray
-    factors: tuple[Covariance, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Local:
-    """One patch's factor and row means, and the values now in its gaps."""
-
-    factor: Covariance
-    row_means: np.ndarray | None = None
-    values: Kept | None = None
-
-
-@dataclass(frozen=True, eq=False)
 class Sums:
-    """What some patches say about one shared axis and about the mean."""
+    """What some patches say about the columns' covariance and mean."""
 
     patches: list[Local]
-    squares: np.ndarray
+    #: A Gram matrix, its diagonal, or the `LagMoments` of ordered columns.
+    squares: Any
+    #: The gaps in each column, and the number of rows, both without empty time points.
     n_gaps: np.ndarray
+    n_rows: int
     mean_shift: np.ndarray
     mean_weight: float
 
@@ -62,87 +56,74 @@ class Fills:
         return Fills(self.solutions + other.solutions, total)
 
 
+def row_lags(piece: Piece, settings: Settings) -> LagMoments:
+    """What a patch of ordered rows says about their autoregression."""
+    residuals, _ = _with_new_row_means(piece, settings)
+    lines = piece.shared.factor.whiten(residuals.T).T
+    return piece.sides[0].expected_lags(lines, piece.missing.sum(axis=1))
+
+
 def estimate_patch(
-    patch: np.ndarray,
-    values: np.ndarray | None,
-    local: Local | None,
-    positions: np.ndarray,
-    shared: Shared,
-    level: np.ndarray,
-    settings: Settings,
-    axis: int,
-    among_patches: bool,
-    seed: int,
+    piece: Piece, positions: np.ndarray, settings: Settings, among_patches: bool
 ) -> Sums:
-    """Estimate the patch's own parameters unless ``local`` has them, then sum for ``axis``."""
-    missing = np.isnan(patch)
-    residuals = _completed(patch, np.flatnonzero(missing), values, shared.mean)
-    shape = (len(patch), *(factor.size for factor in shared.factors))
-    row_means = local.row_means if local else None
-    if local is None and settings.has_row_means:
-        row_means = residuals @ (1 / level) / len(level)
-    if row_means is not None:
-        residuals -= _row_effects(row_means, level)
-
-    if local is not None:
-        factor = local.factor
-    elif settings.by_position:
-        factor = position_covariance(positions, anomalies(patch, shared.mean), seed)
-    elif settings.structures[0] == "identity":
-        factor = Identity(len(patch))
+    """Estimate the patch's own parameters, then sum for the shared ones."""
+    frame, missing, n_rows = piece.frame, piece.missing, len(piece.patch)
+    residuals, row_means = _with_new_row_means(piece, settings)
+    factor: Covariance
+    if settings.by_position:
+        factor = position_covariance(
+            positions, anomalies(piece.patch, piece.shared.mean), frame.seed
+        )
+    elif settings.structures[0] in ("identity", "autoregressive"):
+        factor = Identity(n_rows)
     else:
-        others = [_damped(factor, settings) for factor in shared.factors]
-        samples = whiten_others([Identity(len(patch)), *others], residuals.reshape(shape), 0)
-        max_rank = _RANK_AMONG_PATCHES if among_patches else len(patch)
-        factor = factor_from_samples(samples, len(level) - missing.sum(axis=1), settings, max_rank)
+        samples = _damped(piece.shared.factor, settings).whiten(residuals.T).T
+        max_rank = _RANK_AMONG_PATCHES if among_patches else n_rows
+        factor = factor_from_samples(samples, (~missing).sum(axis=1), settings, max_rank)
         del samples
+    local = Local(factor, row_means)
+    if frame.rows is not None:
+        factor, missing = piece.row_factor, missing[~frame.rows.empty]
 
-    white = factor.whiten(residuals)
-    # The mean is by generalized least squares. An L2 factor would absorb an error in it rather
-    # than correct it, but there the plain mean is the same at the optimum.
-    ones = np.ones(len(patch), np.float32)
-    weights = ones if settings.structures[0] == "l2" else factor.solve(ones)
-    other_axes = tuple(other for other in range(len(shape)) if other != axis)
-    return Sums(
-        [Local(factor, row_means)],
-        _squares(white.reshape(shape), shared, axis, settings.structures[axis] in INDEPENDENT),
-        missing.reshape(shape).sum(axis=other_axes),
-        (weights @ residuals).astype(float),
-        float(weights.sum()),
-    )
+    white, n_gaps = factor.whiten(residuals), missing.sum(axis=0)
+    if frame.columns is None:
+        squares = _squares(white, settings.structures[1] in INDEPENDENT)
+    else:
+        squares = piece.sides[1].expected_lags(white.T, n_gaps)
+    # The mean is by generalized least squares. A low-rank factor would absorb an error in it
+    # rather than correct it, but there the plain mean is the same at the optimum.
+    ones = np.ones(n_rows, np.float32)
+    weights = ones if settings.structures[0] in LOW_RANK else factor.solve(ones)
+    shift = (weights @ residuals).astype(float)
+    return Sums([local], squares, n_gaps, len(missing), shift, float(weights.sum()))
 
 
-def fill_patch(
-    patch: np.ndarray,
-    values: np.ndarray | None,
-    local: Local,
-    shared: Shared,
-    level: np.ndarray,
-    rtol: float,
-    with_uncertainty: bool,
-    shelf: Shelf,
-) -> Fills:
-    """Solve for the gaps, starting from ``values``."""
-    gaps = np.flatnonzero(np.isnan(patch))
-    residuals = _completed(patch, gaps, values, shared.mean)
-    if local.row_means is not None:
-        residuals -= _row_effects(local.row_means, level)
-
-    factors = [local.factor, *shared.factors]
-    exact = with_uncertainty and rows_are_independent(factors)
-    uncertainty = np.zeros((len(level), len(level))) if exact else None
+def fill_patch(piece: Piece, rtol: float, with_uncertainty: bool, shelf: Shelf) -> Fills:
+    """Solve for the gaps, starting from the values that they have."""
+    gaps, row_means = np.flatnonzero(piece.missing), piece.local.row_means
+    residuals, (rows, columns) = piece.residuals(row_means), piece.sides
+    if isinstance(rows, Identity | Diagonal) and isinstance(columns, LowRankPlusDiagonal):
+        columns = Dense(columns.to_dense())  # Each row is then solved exactly.
+    exact = with_uncertainty and rows_are_independent([rows, columns])
+    uncertainty = np.zeros((columns.size, columns.size)) if exact else None
+    ordered = piece.frame.rows or piece.frame.columns
+    scattered = gaps[~piece.in_empty_time().take(gaps)] if ordered else gaps
     solution = solve_gaps(
-        residuals.reshape([factor.size for factor in factors]),
-        gaps,
-        factors,
+        residuals,
+        scattered,
+        [rows, columns],
         rtol=rtol,
         max_iter=_SOLVER_STEPS,
         uncertainty=uncertainty,
     )
-    values = solution.value + shared.mean.astype(np.float32)[gaps % len(level)]
-    if local.row_means is not None:
-        values += _row_effects(local.row_means, level).take(gaps)
-    return Fills([solution.with_value(shelf.put(values))], uncertainty)
+    values = solution.value
+    if ordered:
+        residuals.ravel()[scattered] = values
+        values = piece.centered(residuals, None).take(gaps)
+    values = values + piece.shared.mean.astype(np.float32)[gaps % columns.size]
+    if row_means is not None:
+        values += piece.row_effects(row_means).take(gaps)
+    return Fills([solution.with_value(shelf.put(values[piece.own]))], uncertainty)
 
 
 def anomalies(patch: np.ndarray, mean: np.ndarray) -> np.ndarray:
@@ -151,8 +132,10 @@ def anomalies(patch: np.ndarray, mean: np.ndarray) -> np.ndarray:
     return centered - np.nanmean(centered, axis=1, keepdims=True)
 
 
-def _row_effects(row_means: np.ndarray, level: np.ndarray) -> np.ndarray:
-    return np.outer(row_means.astype(np.float32), level.astype(np.float32))
+def _with_new_row_means(piece: Piece, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
+    completed, level = piece.completed(), piece.frame.level
+    row_means = completed @ (1 / level) / len(level) if settings.has_row_means else None
+    return piece.centered(completed, row_means), row_means
 
 
 def _damped(factor: Covariance, settings: Settings) -> Covariance:
@@ -161,29 +144,12 @@ def _damped(factor: Covariance, settings: Settings) -> Covariance:
     return factor
 
 
-def _completed(
-    patch: np.ndarray, gaps: np.ndarray, values: np.ndarray | None, mean: np.ndarray
-) -> np.ndarray:
-    """The patch less the mean, with ``values`` in its gaps, or at first each row's mean."""
-    residuals = np.array(patch, order="C")
-    if values is not None:
-        residuals.ravel()[gaps] = values
-    residuals -= mean.astype(np.float32)
-    if values is None:
-        residuals.ravel()[gaps] = 0
-        rows = gaps // len(mean)
-        n_observed = len(mean) - np.bincount(rows, minlength=len(patch))
-        residuals.ravel()[gaps] = (residuals.sum(axis=1) / n_observed * (n_observed > 1))[rows]
-    return residuals
-
-
-def _squares(white: np.ndarray, shared: Shared, axis: int, diagonal_only: bool) -> np.ndarray:
-    """The Gram matrix along ``axis`` with all other axes white, in float64 a slab at a time."""
-    size = white.shape[axis]
+def _squares(white: np.ndarray, diagonal_only: bool) -> np.ndarray:
+    """The Gram matrix of the columns, in float64 a slab at a time."""
+    size = white.shape[1]
     total = np.zeros(size if diagonal_only else (size, size))
-    step = max(_SLAB_CELLS // white[0].size, 256)
+    step = max(_SLAB_CELLS // size, 256)
     for start in range(0, len(white), step):
-        slab = white[start : start + step].astype(float)
-        lines = whiten_others([Identity(len(slab)), *shared.factors], slab, axis)
+        lines = white[start : start + step].astype(float).T
         total += np.einsum("ij,ij->i", lines, lines) if diagonal_only else lines @ lines.T
     return total

@@ -1,7 +1,7 @@
-"""The flip-flop: estimating each axis' covariance in turn, and the gaps, for any number of axes.
+"""The flip-flop: estimating the rows' and the columns' covariance in turn, and the gaps.
 
-The first axis is cut into patches, each with a covariance of its own between its rows. The other
-axes' covariances are shared, and come from moments summed over the patches. Every step is a pass.
+The rows are cut into patches, each with a covariance of its own unless they share an
+autoregression. The columns' comes from moments summed over the patches. Every step is a pass.
 """
 
 import math
@@ -12,39 +12,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from big_trcm.engine.handles import Handle, Shelf
+from big_trcm.engine.handles import Shelf
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.models.change import relative_change
-from big_trcm.models.factors import INDEPENDENT, Settings, factor_from_moments
-from big_trcm.models.patch_steps import Local, Shared, Sums, estimate_patch, fill_patch
+from big_trcm.models.factors import FEW_PARAMETERS, INDEPENDENT, Settings, factor_from_moments
+from big_trcm.models.patch_steps import Sums, estimate_patch, fill_patch, row_lags
+from big_trcm.models.pieces import Local, Patches, Shared
+from big_trcm.models.timeline import FIRST_GUESS
 
 T = TypeVar("T")
 
 _CELL_BYTES = 24
 _GAP_BYTES = 48
 _SQUARE_BYTES = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Patches:
-    """Standardized float32 blocks of shape (rows, cells of the other axes), NaN in the gaps."""
-
-    handles: Sequence[Handle]
-    positions: Sequence[Any]
-    n_rows: Sequence[int]
-    other_shape: tuple[int, ...]
-    n_gaps: int
-    #: What a unit row mean adds to each cell of a row, once standardized.
-    level: np.ndarray
-    seed: int
-    #: Whether to fit a mean to each cell of a row.
-    has_mean: bool = True
-
-    @property
-    def share_missing(self) -> float:
-        return self.n_gaps / (sum(self.n_rows) * len(self.level))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,34 +38,37 @@ class State:
     shelf: Shelf
     #: The conditional covariance of the gaps, summed over rows, if it is known exactly.
     uncertainty: np.ndarray | None = None
-    #: The last moments of the second axis, and the multiple of the factors that fits the data.
+    #: The last moments of the columns, and the multiple of the factors that fits the data.
     moments: np.ndarray | float = 0.0
     variance: float = 1.0
     solver: Solution | None = None
 
 
-def peak_bytes(
-    n_rows: int, other_shape: Sequence[int], structures: Sequence[str], share_missing: float
-) -> int:
+def peak_bytes(n_rows: int, n_columns: int, structures: Sequence[str], share_missing: float) -> int:
     """What a step needs for one patch."""
-    width = math.prod(other_shape)
-    sides = [
-        size
-        for size, name in zip(other_shape, structures[1:], strict=True)
-        if name not in INDEPENDENT
-    ]
-    if structures[0] == "l2":
-        sides.append(min(n_rows, width))
-    local = {"neighbors": 2048 * n_rows, "l2": 32 * n_rows * width}.get(structures[0], 0)
-    cells = int((_CELL_BYTES + _GAP_BYTES * share_missing) * n_rows * width)
-    return cells + _SQUARE_BYTES * sum(side**2 for side in sides) + local
+    rows, columns = structures
+    n_cells = n_rows * n_columns
+    squares = n_columns**2 * (columns not in FEW_PARAMETERS)
+    squares += min(n_rows, n_columns) ** 2 * (rows == "l2")
+    of_rows = {
+        "neighbors": 2048 * n_rows,
+        "l2": 32 * n_cells,
+        "factor": 8 * n_cells + 4096 * n_rows,
+        "autoregressive": 48 * n_cells + 4096 * n_rows,
+    }
+    of_columns = 24 * n_cells + 4096 * n_columns if columns == "autoregressive" else 0
+    cells = int((_CELL_BYTES + _GAP_BYTES * share_missing) * n_cells)
+    return cells + _SQUARE_BYTES * squares + of_rows.get(rows, 0) + of_columns
 
 
 def begin(patches: Patches, shared: Shared | None = None) -> State:
-    """The state before any step: these shared parameters or none, and independent rows."""
-    factors = tuple(Identity(size) for size in patches.other_shape)
-    shared = shared or Shared(np.zeros(len(patches.level)), factors)
-    return State(shared, [Local(Identity(n_rows)) for n_rows in patches.n_rows], Shelf())
+    """The state before any step: these shared parameters or none, and no patch's own."""
+    if shared is None:
+        rows, columns = patches.frame.rows, patches.frame.columns
+        factor = FIRST_GUESS.operator(columns.depths) if columns else Identity(patches.n_columns)
+        shared = Shared(np.zeros(patches.n_columns), factor, FIRST_GUESS if rows else None)
+    state = State(shared, [Local(Identity(n_rows)) for n_rows in patches.n_rows], Shelf())
+    return _with_bridged_means(patches, state)
 
 
 def without_factors(state: State) -> State:
@@ -95,30 +80,24 @@ def without_factors(state: State) -> State:
 def estimate(
     engine: Engine, patches: Patches, state: State, settings: Settings, push: float = 0.0
 ) -> State:
-    """Update the means and every factor, in one pass for each shared axis.
+    """Update the means and both factors, in one pass; or two, if the rows are ordered.
 
-    ``push`` extrapolates the moments of a matrix, as EM is slow when most cells are missing.
+    ``push`` extrapolates the moments, as EM is slow when most cells are missing.
     """
-    for axis in range(1, len(patches.other_shape) + 1):
-        context = (
-            state.shared,
-            patches.level,
-            settings,
-            axis,
-            len(patches.n_rows) > 1,
-            patches.seed,
-        )
-        tasks = [
-            (handle, local.values, None if axis == 1 else local, positions, *context)
-            for handle, local, positions in zip(
-                patches.handles, state.patches, patches.positions, strict=True
-            )
+    label = "estimating covariances"
+    if (timeline := patches.frame.rows) is not None:
+        tasks: list[Any] = [
+            (each, settings) for each in patches.pieces(state.shared, state.patches)
         ]
-        sums = _sum_over(engine, estimate_patch, tasks, "estimating covariances", patches, settings)
-        if not patches.has_mean:
-            sums = replace(sums, mean_shift=0 * sums.mean_shift)
-        state = _updated(state, sums, settings, axis, push)
-    return state
+        process = timeline.fit(_sum_over(engine, row_lags, tasks, label, patches, settings))
+        state = replace(state, shared=replace(state.shared, process=process))
+    pieces = patches.pieces(state.shared, state.patches)
+    tasks = [
+        (piece, positions, settings, len(pieces) > 1)
+        for piece, positions in zip(pieces, patches.positions, strict=True)
+    ]
+    sums = _sum_over(engine, estimate_patch, tasks, label, patches, settings)
+    return _with_bridged_means(patches, _updated(patches, state, sums, settings, push))
 
 
 def fill(
@@ -134,19 +113,8 @@ def fill(
     if not patches.n_gaps:
         return state
     shelf = engine.shelf(4 * patches.n_gaps) if len(patches.handles) > 1 else Shelf()
-    tasks = [
-        (
-            handle,
-            local.values,
-            replace(local, values=None),
-            state.shared,
-            patches.level,
-            rtol,
-            with_uncertainty,
-            shelf,
-        )
-        for handle, local in zip(patches.handles, state.patches, strict=True)
-    ]
+    pieces = patches.overlapping(state.shared, state.patches)
+    tasks = [(piece, rtol, with_uncertainty, shelf) for piece in pieces]
     fills = _sum_over(engine, fill_patch, tasks, "filling gaps", patches, settings)
     solver = Solution.joined(fills.solutions)
     kept = [
@@ -163,14 +131,24 @@ def converge(
     n_iter, change, since_restart = 0, math.inf, 0
     while change > rtol and n_iter < max_iter:
         n_iter += 1
-        before, previous = state.shared.factors, change
+        before, previous = _shared_factors(state.shared), change
         push = momentum(since_restart, patches.share_missing)
         state = fill(
             engine, patches, estimate(engine, patches, state, settings, push), settings, rtol
         )
-        change = relative_change(before, state.shared.factors)
+        change = relative_change(before, _shared_factors(state.shared))
         since_restart = 0 if change > 1.5 * previous else since_restart + 1
     return state, n_iter, change
+
+
+def iterate(
+    engine: Engine, patches: Patches, state: State, settings: Settings, rtol: float, count: int
+) -> State:
+    """Alternate the two steps this many times."""
+    for turn in range(count):
+        state = estimate(engine, patches, state, settings, momentum(turn, patches.share_missing))
+        state = fill(engine, patches, state, settings, rtol)
+    return state
 
 
 def momentum(turn: int, share_missing: float) -> float:
@@ -187,34 +165,31 @@ def _sum_over(
     settings: Settings,
 ) -> T:
     needed = peak_bytes(
-        max(patches.n_rows), patches.other_shape, settings.structures, patches.share_missing
+        max(patches.n_rows), patches.n_columns, settings.structures, patches.share_missing
     )
     return engine.reduce(kernel, tasks, operator.add, label=label, peak_bytes=needed)
 
 
-def _updated(state: State, sums: Sums, settings: Settings, axis: int, push: float) -> State:
-    """The state with a new mean, new patch factors, and a new factor for this axis."""
-    factors = list(state.shared.factors)
-    n_cells = len(state.shared.mean) * sum(local.factor.size for local in state.patches)
-    n_samples = n_cells // factors[axis - 1].size
+def _shared_factors(shared: Shared) -> list[Covariance]:
+    """Those that tell whether the fit has settled: a stretch of an autoregression stands for it."""
+    return [shared.factor, *([shared.process.operator(np.arange(128))] if shared.process else [])]
 
-    # Fills vary less than data, so their conditional covariance is added to the squares.
-    independent = settings.structures[0] in INDEPENDENT
-    if state.uncertainty is not None and independent and sums.squares.ndim == 2:
-        uncertainty = state.uncertainty
+
+def _updated(patches: Patches, state: State, sums: Sums, settings: Settings, push: float) -> State:
+    """The state with a new mean, new patch factors, and a new factor for the columns."""
+    if (timeline := patches.frame.columns) is not None:
+        process = timeline.fit(sums.squares)
+        moments, variance = state.moments, process.variance
+        factor: Covariance = replace(process, variance=1.0).operator(timeline.depths)
     else:
-        uncertainty = _least_uncertainty(sums, factors[axis - 1], n_cells, independent)
-    moments = (sums.squares + uncertainty) / n_samples
-    variance = _typical_variance(moments) if settings.has_free_scale else 1.0
-    moments /= variance
-
-    target = (
-        moments + push * (moments - state.moments)
-        if push and len(factors) == 1 and settings.structures[1] == "l2"
-        else moments
-    )
-    factors[axis - 1] = factor_from_moments(target, n_samples, settings.structures[axis], settings)
-    shared = Shared(state.shared.mean + sums.mean_shift / sums.mean_weight, tuple(factors))
+        moments = (sums.squares + _uncertainty(state, sums, settings)) / sums.n_rows
+        variance = _typical_variance(moments) if settings.has_free_scale else 1.0
+        moments /= variance
+        pushed = push and settings.structures[1] == "l2"
+        target = moments + push * (moments - state.moments) if pushed else moments
+        factor = factor_from_moments(target, sums.n_rows, settings, state.shared.factor)
+    shift = 0 if patches.baseline is None else sums.mean_shift / sums.mean_weight
+    shared = replace(state.shared, mean=state.shared.mean + shift, factor=factor)
     local = [
         replace(new, values=old.values)
         for new, old in zip(sums.patches, state.patches, strict=True)
@@ -222,16 +197,32 @@ def _updated(state: State, sums: Sums, settings: Settings, axis: int, push: floa
     return replace(state, shared=shared, patches=local, moments=moments, variance=variance)
 
 
-def _least_uncertainty(
-    sums: Sums, factor: Covariance, n_cells: int, independent: bool
-) -> np.ndarray:
-    """The variance of each gap given all other cells: a cheap lower bound."""
-    precisions = factor.precision_diagonal()
+def _with_bridged_means(patches: Patches, state: State) -> State:
+    """Give each empty time point a mean, from those of the others."""
+    rows, columns, shared = patches.frame.rows, patches.frame.columns, state.shared
+    if columns and patches.baseline is not None:
+        whole = columns.bridge_means(patches.baseline + shared.mean, shared.factor)
+        state = replace(state, shared=replace(shared, mean=whole - patches.baseline))
+    if rows and shared.process and state.patches[0].row_means is not None:
+        whole = np.concatenate([local.row_means for local in state.patches])
+        whole = rows.bridge_means(whole, shared.process.operator(rows.depths))
+        parts = zip(state.patches, np.split(whole, np.cumsum(patches.n_rows[:-1])), strict=True)
+        state = replace(state, patches=[replace(old, row_means=part) for old, part in parts])
+    return state
+
+
+def _uncertainty(state: State, sums: Sums, settings: Settings) -> np.ndarray:
+    """What to add to the squares, as fills vary less than data: their conditional covariance,
+    or as a cheap lower bound, the variance of each gap given all other cells."""
+    independent, factor = settings.structures[0] in INDEPENDENT, state.shared.factor
     if sums.squares.ndim == 1:
-        return sums.n_gaps / precisions
+        return sums.n_gaps / factor.precision_diagonal()
+    if independent and state.uncertainty is not None:
+        return state.uncertainty
     # Correlated rows are not whitened to quite unit variance, so measure what is left.
+    n_cells = sums.n_rows * factor.size
     energy = 1.0 if independent else np.trace(factor.solve(sums.squares)) / n_cells
-    return np.diag(energy * sums.n_gaps / precisions)
+    return np.diag(energy * sums.n_gaps / factor.precision_diagonal())
 
 
 def _typical_variance(moments: np.ndarray) -> float:

@@ -5,15 +5,23 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
+from big_trcm.covariance.autoregressive import run_depths
+from big_trcm.data.labelled import Labelled
+from big_trcm.data.ordering import checked_runs
+from big_trcm.engine.layout import Layout
 from big_trcm.linalg.checking import check_seed
 from big_trcm.models import patchwise
-from big_trcm.models.factors import INDEPENDENT, STRUCTURES, Settings
+from big_trcm.models.factors import AUTOMATIC, INDEPENDENT, LOW_RANK, STRUCTURES, Settings
 
 # "auto" gives no dense covariance to an axis longer than this, as its cost is cubic.
 _LONGEST_DENSE = 2048
+# The moments of an autoregression take the cube of its order.
+_LONGEST_ORDER = 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     """The structures to choose among on each side, and the settings that are not to be chosen."""
 
@@ -23,20 +31,76 @@ class Request:
     ridge: float | None
     n_neighbors: int | None
     seed: int
+    rank: int | None = None
+    order: int | None = None
+    runs: Any = None
 
     @classmethod
     def checked(
-        cls, rows: str, columns: str, penalty: Any, ridge: Any, n_neighbors: Any, seed: int
+        cls,
+        rows: str,
+        columns: str,
+        penalty: Any,
+        ridge: Any,
+        n_neighbors: Any,
+        seed: int,
+        *,
+        rank: Any = "auto",
+        order: Any = "auto",
+        runs: Any = None,
     ) -> "Request":
         check_seed(seed)
-        return cls(
+        request = cls(
             _structures("rows", rows),
             _structures("columns", columns),
             _positive("penalty", penalty, Real, float),
             _positive("ridge", ridge, Real, float),
             _positive("n_neighbors", n_neighbors, Integral, int),
             int(seed),
+            _positive("rank", rank, Integral, int),
+            _positive("order", order, Integral, int),
+            runs,
         )
+        for name, owner in (
+            ("rank", "factor"),
+            ("order", "autoregressive"),
+            ("runs", "autoregressive"),
+        ):
+            if getattr(request, name) is not None and owner not in (rows, columns):
+                raise ValueError(
+                    f"{name}= is a setting of the {owner!r} structure, which 'auto' never picks. "
+                    f"Pass rows={owner!r} or columns={owner!r} with it."
+                    + (" Ratings go through `read_ratings` first." if name == "rank" else "")
+                )
+        return request
+
+    def depths(self, x: Labelled, layout: Layout) -> list[np.ndarray | None]:
+        """For the rows and the columns, if ordered: how many entries precede each in its run."""
+        if self.runs is not None and self.rows == self.columns:
+            raise ValueError(
+                "runs= is ambiguous when both sides are 'autoregressive'. Give the axis that has "
+                "runs a coordinate named 'run' instead."
+            )
+        found: list[np.ndarray | None] = [None, None]
+        sides = (self.rows, layout.row_axes), (self.columns, layout.column_axes)
+        for side, (structures, axes) in enumerate(sides):
+            if structures == ("autoregressive",):
+                found[side] = depths = run_depths(
+                    x.shape[axes[0]], checked_runs(x, axes, self.runs)
+                )
+                if self.order is not None and self.order > min(depths.max(), _LONGEST_ORDER):
+                    raise ValueError(
+                        f"order={self.order} must be less than the length of the longest run, "
+                        f"{depths.max() + 1}, and at most {_LONGEST_ORDER}. Lower it."
+                    )
+        return found
+
+    def check_rank(self, shape: tuple[int, int]) -> None:
+        if self.rank is not None and self.rank >= max(min(shape), 2):
+            raise ValueError(
+                f"rank={self.rank} leaves no noise in a matrix of shape {shape}. Choose 1 to "
+                f"{max(min(shape) - 1, 1)}, or 'auto'."
+            )
 
     @property
     def lets_row_variances_differ(self) -> bool:
@@ -55,7 +119,7 @@ class Request:
         rows, columns = usual[1].rows, usual[1].columns
         both = long <= 256 or long <= min(2 * short, 1024)
         if long <= _LONGEST_DENSE and (
-            (rows == ("l2",) and columns[-1] in INDEPENDENT)
+            (rows[0] in LOW_RANK and columns[-1] in INDEPENDENT)
             or (columns == ("neighbors",) and "neighbors" not in rows)
         ):
             return [(other[0], other[1].narrowed(long))]
@@ -70,13 +134,13 @@ class Request:
         if len(columns) > 1:
             columns = ("l2", "diagonal") if n_columns <= _LONGEST_DENSE else ("diagonal",)
         rows = self.rows
-        if len(rows) > 1 and "l2" in columns:
+        if len(rows) > 1 and columns[0] not in (*INDEPENDENT, "neighbors"):
             rows = ("identity", "diagonal", "neighbors")
         return replace(self, rows=rows, columns=columns)
 
     def tunable(self, settings: Settings) -> list[str]:
         """The settings to choose for this model, the most important first."""
-        uses = {"ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
+        uses = {"rank": "factor", "ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
         names = [
             name
             for name, structure in uses.items()
@@ -87,7 +151,7 @@ class Request:
     def peak_bytes(self, n_rows: int, n_columns: int, share_missing: float = 0.0) -> int:
         """What the costliest candidate needs for a patch of this shape."""
         return max(
-            patchwise.peak_bytes(n_rows, [n_columns], [rows, columns], share_missing)
+            patchwise.peak_bytes(n_rows, n_columns, [rows, columns], share_missing)
             for rows in self.rows
             for columns in self.columns
         )
@@ -96,7 +160,7 @@ class Request:
 def _structures(side: str, name: Any) -> tuple[str, ...]:
     if not isinstance(name, str) or name not in ("auto", *STRUCTURES):
         raise ValueError(f"{side}={name!r} is unknown; choose 'auto' or one of {STRUCTURES}.")
-    return STRUCTURES if name == "auto" else (name,)
+    return AUTOMATIC if name == "auto" else (name,)
 
 
 def _positive(name: str, value: Any, kind: type, convert: type) -> Any:

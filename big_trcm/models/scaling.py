@@ -1,6 +1,7 @@
 """Bringing data of any units and offsets to float32 values whose noise is about one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,9 +23,9 @@ _SLAB_CELLS = 2**16
 class Scaling:
     """``x[i, columns] = center + offsets[i] + sizes[i] * scale * standardized[i]``.
 
-    ``columns`` are those with any data. A row's offset and size come from its observed cells.
-    Usually the size is one and the offset is ``row_share`` of their mean. If rows are in units of
-    their own, each has its size, and a column has no center.
+    ``columns`` are those with any data, or all if they are ordered. A row's offset and size come
+    from its observed cells. Usually the size is one and the offset is ``row_share`` of their mean.
+    If rows are in units of their own, each has its size, and a column has no center.
     """
 
     columns: np.ndarray
@@ -34,8 +35,23 @@ class Scaling:
     by_row: bool = False
 
     @classmethod
-    def learn(cls, sample: np.ndarray, survey: Survey, allow_by_row: bool) -> "Scaling":
-        """From whole rows, none of them empty."""
+    def learn(
+        cls, sample: np.ndarray, survey: Survey, allow_by_row: bool, ordered: Sequence[bool]
+    ) -> "Scaling":
+        """From whole rows, none of them empty. The time points of a side that is ``ordered`` all
+        have one unit, and the model finds the means of those that have no data."""
+        scaling = cls._of_lines_with_data(sample, survey, allow_by_row, ordered)
+        if not ordered[1]:
+            return scaling
+        columns = np.arange(sample.shape[1])
+        center = np.interp(columns, scaling.columns, scaling.center)
+        scale = np.full(len(columns), scaling.scale[0])
+        return replace(scaling, columns=columns, center=center, scale=scale)
+
+    @classmethod
+    def _of_lines_with_data(
+        cls, sample: np.ndarray, survey: Survey, allow_by_row: bool, ordered: Sequence[bool]
+    ) -> "Scaling":
         columns = np.flatnonzero(survey.column_counts)
         observed = ~np.isnan(sample[:, columns])
         values = np.where(observed, sample[:, columns], 0).astype(float)
@@ -58,6 +74,7 @@ class Scaling:
 
         row_means, noise = _additive_fit(values, observed)
         row_share = max(0.0, 1 - _ROW_MEANS_KEPT * noise / max(row_means.std(), 1e-150))
+        row_share *= not ordered[0]
         values -= observed * (row_share * (row_means - row_means.mean()))[:, None]
         center = values.sum(axis=0) / np.maximum(counts, 1)
         values -= observed * center
@@ -65,7 +82,7 @@ class Scaling:
         spread = np.sqrt(np.vecdot(values.T, values.T) / np.maximum(counts, 1))
         spread = np.where(counts < _FEW_CELLS, (1 - row_share) * half_range / unit / 2, spread)
         varies, ratio = spread > 1e-14 * half_range / unit, np.ones(len(columns))
-        if varies.any():
+        if varies.any() and not ordered[1]:
             ratio[varies] = spread[varies] / np.median(spread[varies])
             ratio /= np.clip(ratio, 1 / _SAME_UNITS, _SAME_UNITS)
         noise = max(_additive_fit(values / ratio, observed)[1], 1e-16)

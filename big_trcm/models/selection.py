@@ -1,7 +1,7 @@
 """Choosing a model and its settings on the held-out cells of a sample.
 
-The marginal model comes first, with independent rows. Models with correlated rows then start from
-its fill, and are refined round by round for as long as the held-out error falls.
+The marginal model comes first, with independent or autoregressive rows. Models that estimate each
+row's ties then start from its fill, and are refined round by round while the held-out error falls.
 """
 
 import itertools
@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from big_trcm.covariance.factor import factor_from_data, largest_rank
 from big_trcm.covariance.l2 import penalty_for_floor
 from big_trcm.covariance.positions import adjacent_correlation
 from big_trcm.engine.passes import Engine
 from big_trcm.models import patchwise
-from big_trcm.models.factors import INDEPENDENT, Settings
+from big_trcm.models.factors import FEW_PARAMETERS, Settings
 from big_trcm.models.patch_steps import anomalies
 from big_trcm.models.patchwise import State
 from big_trcm.models.request import Request
@@ -28,12 +29,13 @@ USUAL_NEIGHBORS = 12
 _FIRST_FLOOR = 0.1
 _FIRM_FLOOR = 0.3
 _FIRST_RIDGE = 0.2
-_STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0, "damping": 5.0}
+_STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0, "damping": 5.0, "rank": 1.4}
 _LIMITS = {
     "penalty": (1e-14, 1e8),
     "ridge": (1e-3, 100.0),
     "n_neighbors": (6, 24),
     "damping": (0.01, 30.0),
+    "rank": (1, 128),
 }
 _IN_TURN = ("damping", "penalty", "ridge", "n_neighbors")
 _MOST_ITERATIONS = 60
@@ -63,17 +65,22 @@ class Search:
     def __init__(self, engine: Engine, sample: Validation, request: Request) -> None:
         self.engine, self.sample, self.request = engine, sample, request
         self.patches = sample.patches
+        #: The settings of every step taken. Threads may append at the same time.
+        self.steps: list[Settings] = []
+        most = largest_rank(*sorted([self.patches.n_rows[0], self.patches.n_columns]))
+        self.limits = _LIMITS | {"rank": (1, min(most, _LIMITS["rank"][1]))}
 
     def marginal(self) -> Trial:
-        """The best model with independent rows."""
+        """The best model with few parameters between its rows."""
         request, n_rows = self.request, self.patches.n_rows[0]
         first = Settings(
             ("identity", request.columns[0]),
             request.penalty or penalty_for_floor(_FIRST_FLOOR, n_rows),
             request.ridge or _FIRST_RIDGE,
             request.n_neighbors or USUAL_NEIGHBORS,
+            request.rank or self._first_rank(),
         )
-        names = [name for name in request.rows if name in INDEPENDENT] or ["diagonal"]
+        names = [name for name in request.rows if name in FEW_PARAMETERS] or ["diagonal"]
         start = Trial(first, patchwise.begin(self.patches), math.inf)
         trials = self._each(self._settle, start, [_with_rows(first, name) for name in names])
         best = min(trials, key=lambda trial: trial.error)
@@ -88,13 +95,21 @@ class Search:
         trials = [
             self._refine(start, _with_rows(marginal.settings, name))
             for name in self.request.rows
-            if name not in INDEPENDENT
+            if name not in FEW_PARAMETERS
         ]
         if not trials:
             return None
         best = min(trials, key=lambda trial: trial.error)
         forced = len(trials) == len(self.request.rows)
         return best if forced or self.sample.clearly_better(best.state, start.state) else None
+
+    def _first_rank(self) -> int:
+        if "factor" not in (*self.request.rows, *self.request.columns):
+            return 1
+        start = patchwise.begin(self.patches)
+        piece = self.patches.pieces(start.shared, start.patches)[0].load()
+        chosen = factor_from_data(piece.completed().T, rtol=1e-3).loadings.shape[1]
+        return min(chosen, int(self.limits["rank"][1]))
 
     def _refine(self, start: Trial, settings: Settings) -> Trial:
         """Add rounds while they pay, each with a search over one thing more."""
@@ -156,6 +171,7 @@ class Search:
         return self._trial(settings, self._fill(state, settings), (*start.rounds, settings))
 
     def _fill(self, state: State, settings: Settings) -> State:
+        self.steps.append(settings)
         return patchwise.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
 
     def _trial(self, settings: Settings, state: State, rounds: tuple[Settings, ...] = ()) -> Trial:
@@ -165,11 +181,14 @@ class Search:
         self, run: Callable[[Trial, Settings], Trial], best: Trial, name: str
     ) -> Trial:
         """Step one setting both ways, then on in the direction that helped."""
-        low, high = _LIMITS[name]
+        low, high = self.limits[name]
 
         def steps(*powers: int) -> list[Trial]:
             value = getattr(best.settings, name)
             values = [type(value)(value * _STEPS[name] ** power) for power in powers]
+            if name == "rank":  # Small ranks step by one.
+                steps = zip(values, powers, strict=True)
+                values = [(max if power > 0 else min)(v, value + power) for v, power in steps]
             tried = [replace(best.settings, **{name: v}) for v in values if low <= v <= high]
             return self._each(run, best, tried)
 
@@ -190,11 +209,11 @@ class Search:
     def _each(
         self, run: Callable[[Trial, Settings], Trial], start: Trial, tried: Sequence[Settings]
     ) -> list[Trial]:
-        shape = self.patches.n_rows[0], len(self.patches.level)
+        shape = self.patches.n_rows[0], self.patches.n_columns
         peak_bytes = self.request.peak_bytes(*shape, self.patches.share_missing)
         tasks = [(start, settings) for settings in tried]
         return list(self.engine.map(run, tasks, label="choosing a model", peak_bytes=peak_bytes))
 
 
 def _with_rows(settings: Settings, structure: str) -> Settings:
-    return replace(settings, structures=(structure, *settings.structures[1:]))
+    return replace(settings, structures=(structure, settings.structures[1]))

@@ -40,7 +40,7 @@ def test_moments_add_and_agree_with_those_from_a_covariance():
     added = lag_moments(x[:, :5], 4, runs) + lag_moments(x[:, 5:], 4, runs)
     whole = lag_moments_of(x @ x.T / 12, 12, 4, runs)
     np.testing.assert_allclose(added.products, whole.products)
-    assert added.n_samples == 12
+    assert added.counts.sum() == x.size
 
 
 def test_fit_is_close_to_the_maximum_of_the_dense_likelihood():

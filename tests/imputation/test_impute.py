@@ -119,7 +119,7 @@ def test_the_model_refuses_other_labels_or_shapes():
     with pytest.raises(ValueError, match="column labels differ"):
         model.impute(frame.iloc[:, ::-1])
     with pytest.raises(ValueError, match=r"fitted to \(300, 12\)"):
-        model.impute(X[:5])
+        model.impute(X[:5, :5])
     square = xr.DataArray(X[:12], dims=("site", "time"))
     with pytest.raises(ValueError, match="transpose it"):
         bt.fit_trcm(square).impute(square.T)

@@ -8,20 +8,18 @@ import big_trcm as bt
 from big_trcm.engine.passes import Engine
 from big_trcm.models import patchwise
 from big_trcm.models.factors import Settings
-from tests.samples import autoregressive, dense_conditional_mean, hide, low_rank
+from big_trcm.models.pieces import Frame, Patches
+from tests.samples import autoregressive, hide, low_rank
 
 
-def converge(x, structures, penalty, n_patches=1):
-    blocks = np.array_split(x.reshape(len(x), -1).astype("f4"), n_patches)
-    patches = patchwise.Patches(
-        blocks,
-        [None] * n_patches,
-        [len(block) for block in blocks],
-        x.shape[1:],
-        int(np.isnan(x).sum()),
-        np.ones(x[0].size),
-        seed=0,
-    )
+def as_patches(x, n_patches=1):
+    blocks, width = np.array_split(x.astype("f4"), n_patches), x.shape[1]
+    sizes, frame = [len(block) for block in blocks], Frame(np.ones(width), seed=0)
+    return Patches(blocks, [None] * n_patches, sizes, np.isnan(x).sum(), frame, np.zeros(width))
+
+
+def converge(x, structures, penalty, n_patches):
+    patches = as_patches(x, n_patches)
     settings = Settings(structures, penalty, ridge=0.2, n_neighbors=5)
     state, _, change = patchwise.converge(
         Engine(), patches, patchwise.begin(patches), settings, rtol=1e-5, max_iter=1000
@@ -30,19 +28,13 @@ def converge(x, structures, penalty, n_patches=1):
     return state
 
 
-def array_normal(covariances, n_rows):
-    white = np.random.default_rng(0).normal(size=(n_rows, *map(len, covariances)))
-    for axis, covariance in enumerate(covariances, start=1):
-        white = np.moveaxis(np.tensordot(np.linalg.cholesky(covariance), white, (1, axis)), 0, axis)
-    return white
-
-
 @pytest.mark.parametrize("share", [0.2, 0.7])
 def test_marginal_em_zeroes_the_gradient_of_the_observed_likelihood(share):
-    x = hide(array_normal([autoregressive(5, 0.7)], 150), share)
+    white = np.random.default_rng(0).normal(size=(150, 5))
+    x = hide(white @ np.linalg.cholesky(autoregressive(5, 0.7)).T, share)
     x = x[~np.isnan(x).all(axis=1)]
     state, penalty = converge(x, ("identity", "l2"), 0.5, n_patches=3), 0.5
-    covariance, mean = state.shared.factors[0].to_dense(), state.shared.mean
+    covariance, mean = state.shared.factor.to_dense(), state.shared.mean
     precision = np.linalg.inv(covariance)
     of_covariance, of_mean = 2 * penalty * precision @ precision @ precision, np.zeros(5)
     for row in x:
@@ -74,24 +66,6 @@ def test_l2_on_both_sides_reaches_the_closed_form():
     assert_allclose(fitted, expected, atol=2e-3 * expected.max())
 
 
-def test_with_four_axes_every_axis_ends_up_white():
-    x = array_normal([autoregressive(3, 0.6), autoregressive(4, -0.5), np.diag([1, 9])], 200)
-    state = converge(x, ("identity", "l2", "l2", "l2"), 1e-9, n_patches=2)
-    roots = [np.linalg.inv(np.linalg.cholesky(each.to_dense())) for each in state.shared.factors]
-    white = np.einsum("nabc,ia,jb,kc->nijk", x - x.mean(axis=0), *roots)
-    for axis in (1, 2, 3):
-        lines = np.moveaxis(white, axis, 0).reshape(x.shape[axis], -1)
-        assert_allclose(lines @ lines.T / lines.shape[1], np.eye(len(lines)), atol=1e-3)
-
-
-def test_with_three_axes_gaps_get_their_conditional_mean():
-    x = hide(array_normal([autoregressive(3, 0.6), autoregressive(4, 0.8)], 30))
-    state = converge(x, ("identity", "l2", "l2"), 0.1)
-    matrices = [np.eye(30), *(each.to_dense() for each in state.shared.factors)]
-    expected = dense_conditional_mean(x, matrices, state.shared.mean.reshape(3, 4))
-    assert_allclose(state.patches[0].values, expected[np.isnan(x)], atol=1e-4)
-
-
 @pytest.mark.parametrize("rows", ["identity", "diagonal", "neighbors"])
 @pytest.mark.parametrize("columns", ["identity", "diagonal", "l2"])
 def test_the_covariance_has_the_data_units(rows, columns):
@@ -105,11 +79,12 @@ def test_the_covariance_has_the_data_units(rows, columns):
 
 @pytest.mark.parametrize("share", [0.1, 0.8])
 @pytest.mark.parametrize(
-    "structures", [("identity", "l2"), ("neighbors", "l2"), ("l2", "diagonal")]
+    "structures",
+    [("identity", "l2"), ("neighbors", "l2"), ("l2", "diagonal"), ("factor", "factor")],
 )
 def test_a_step_stays_within_its_stated_memory(structures, share):
     x = hide(low_rank(4000, 200), share).astype("f4")
-    patches = patchwise.Patches([x], [None], [4000], (200,), np.isnan(x).sum(), np.ones(200), 0)
+    patches = as_patches(x)
     engine, settings = Engine(), Settings(structures, 10.0, ridge=0.2, n_neighbors=12)
 
     def step(state):
@@ -121,4 +96,4 @@ def test_a_step_stays_within_its_stated_memory(structures, share):
     step(state)
     peak = tracemalloc.get_traced_memory()[1] + x.nbytes
     tracemalloc.stop()
-    assert peak <= patchwise.peak_bytes(4000, [200], structures, share)
+    assert peak <= patchwise.peak_bytes(4000, 200, structures, share)

@@ -1,0 +1,210 @@
+"""Error bars for a fit over patches, calibrated by repeating it with some cells hidden.
+
+The cells that chose the model flatter it, so a rehearsal hides fresh ones and starts anew.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from big_trcm.engine.handles import Kept, Shelf
+from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.operators import Identity
+from big_trcm.models import patchwise
+from big_trcm.models.error_bars.calibration import Calibration, calibrate
+from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence
+from big_trcm.models.fitting import Fit, fit_patches
+from big_trcm.models.pieces import Piece
+from big_trcm.models.scaling import Scaling
+from big_trcm.models.selection import ROUND_RTOL
+from big_trcm.models.validation import Hiding, hide
+
+_MOST_PATCHES = 6
+_MOST_CELLS_PER_PATCH = 20_000
+_ENOUGH_CELLS = 8_000
+_MOST_REHEARSALS = 10
+# Rounds soon forget the marginal model that they start from.
+_STEPS_BEFORE_ROUNDS = 5
+_MOST_STEPS = 20
+_STEPS_TO_SCORE = 2
+_CELL_BYTES = 32
+_GAP_BYTES = 200
+
+#: A kind of gap: whether its row is an empty time point, plus twice whether its column is.
+Kind = int
+#: The evidence and the errors of a patch's hidden cells, and its level.
+Scores = tuple[dict[Kind, tuple[Evidence, np.ndarray]], float]
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorBars:
+    """The standardized error of patch ``i``'s gaps is ``values[i] * multiples[i]``."""
+
+    values: Sequence[Kept]
+    multiples: Sequence[float]
+    shelf: Shelf
+
+
+@dataclass(frozen=True, eq=False)
+class _Held:
+    """Hidden cells of one patch; and of those that are to be scored, the place among its gaps."""
+
+    cells: np.ndarray
+    n_gaps: int
+    scored: np.ndarray
+    truth: np.ndarray
+
+
+def error_bars(engine: Engine, fit: Fit) -> ErrorBars:
+    """A standard error for every gap: a few rehearsals on some patches, then one pass over all."""
+    n_patches = len(fit.state.patches)
+    count = min(n_patches, _MOST_PATCHES)
+    chosen = ((np.arange(count) + 0.5) * n_patches / count).astype(int)
+    with serial_blas():
+        calibrations = _calibrations(engine, fit, chosen)
+        shelf = engine.shelf(4 * fit.data.n_gaps)
+        pieces = fit.data.patches(fit.seed).overlapping(fit.state.shared, fit.state.patches)
+        tasks = [(piece, calibrations, shelf) for piece in pieces]
+        found = list(engine.map(_std, tasks, label="sizing errors", peak_bytes=_peak_bytes(fit)))
+    # A model's errors on its own data are too small, so only their ratios between patches count.
+    levels = np.array([level for _, level in found])
+    multiples = np.exp(levels - levels[chosen].mean()).tolist()
+    return ErrorBars([values for values, _ in found], multiples, shelf)
+
+
+def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Calibration]:
+    n_cells = max(int(fit.choice.held.sum()), 1) * len(chosen)
+    # The errors of one patch go together, and more so those of one time point.
+    least = math.ceil((4 if any(fit.data.timelines) else 2) / len(chosen))
+    count = min(max(math.ceil(_ENOUGH_CELLS / n_cells), least), _affordable(fit, len(chosen)))
+    seeds = range(fit.seed + 1, fit.seed + 1 + count)
+    rehearsals: Iterable[list[Scores]]
+    if len(chosen) == 1:  # The threads would have nothing else to share.
+        local, needed = engine.on_driver(), _peak_bytes(fit)
+        rehearse = functools.partial(_rehearse, local, fit, chosen)
+        rehearsals = local.map(
+            rehearse, [(s,) for s in seeds], label="rehearsing", peak_bytes=needed
+        )
+    else:
+        rehearsals = (_rehearse(engine, fit, chosen, seed) for seed in seeds)
+    scored: dict[Kind, list[tuple[np.ndarray, ...]]] = {}
+    for found in rehearsals:
+        typical = np.mean([level for _, level in found])
+        for kinds, level in found:
+            for kind, (about, errors) in kinds.items():
+                shifted = about.raw + (level - typical)
+                scored.setdefault(kind, []).append((shifted, about.features, errors))
+    sample = fit.data.scaling.standardize(fit.data.sample)
+    spread = math.sqrt(np.nanmean(np.square(sample, dtype=float))) or 1.0
+    calibrations = {}
+    for kind, parts in scored.items():
+        raw, features, errors = map(np.concatenate, zip(*parts, strict=True))
+        calibrations[kind] = calibrate(raw, features, errors, spread)
+    return calibrations
+
+
+def _affordable(fit: Fit, n_patches: int) -> int:
+    """As many rehearsals as take about as long as the fit did, counted in steps on one patch."""
+    spent = fit.choice.n_steps + len(fit.state.patches) * (1 + fit.n_iter)
+    each = n_patches * (_steps_to_start(fit) + 1 + fit.n_iter + _STEPS_TO_SCORE)
+    return int(np.clip(round(spent / each), 1, _MOST_REHEARSALS))
+
+
+def _steps_to_start(fit: Fit) -> int:
+    most = _STEPS_BEFORE_ROUNDS if fit.choice.winner.rounds else _MOST_STEPS
+    return min(fit.choice.marginal.n_iter, most)
+
+
+def _rehearse(engine: Engine, fit: Fit, chosen: np.ndarray, seed: int) -> list[Scores]:
+    """Repeat the fit on the chosen patches with some cells hidden, and score each patch."""
+    hiding, whole = Hiding.of(fit.data, seed), fit.data.blocks
+    rows, handles = [whole.rows[at] for at in chosen], [whole.handles[at] for at in chosen]
+    tasks = [
+        (handle, hiding.of_rows(numbers), fit.data.scaling)
+        for handle, numbers in zip(handles, rows, strict=True)
+    ]
+    held = list(engine.map(_hold_out, tasks, label="hiding cells", peak_bytes=_peak_bytes(fit)))
+    blocks = replace(whole, rows=rows, handles=handles)
+    data = replace(
+        hiding.applied_to(fit.data),
+        blocks=blocks.deferred(_without, [each.cells for each in held]),
+        rows=np.concatenate(rows),
+        n_gaps=sum(each.n_gaps for each in held),
+    )
+    patches, marginal = data.patches(fit.seed), fit.choice.marginal
+    steps = _steps_to_start(fit)
+    start = patchwise.iterate(
+        engine, patches, patchwise.begin(patches), marginal.settings, ROUND_RTOL, steps
+    )
+    choice = replace(fit.choice, data=data, marginal=replace(marginal, state=start))
+    state = fit_patches(engine, choice, fit.rtol, fit.max_iter).state
+    pieces = patches.overlapping(state.shared, state.patches)
+    cases = [(piece, each.scored, each.truth) for piece, each in zip(pieces, held, strict=True)]
+    return list(engine.map(_score, cases, label="scoring cells", peak_bytes=_peak_bytes(fit)))
+
+
+def _hold_out(raw: np.ndarray, hiding: Hiding, scaling: Scaling) -> _Held:
+    held = hiding.cells(raw)
+    patch, truth, _ = hide(raw, held, scaling)
+    missing, (rows, columns) = np.isnan(patch), np.nonzero(held)
+    # Constant lines are filled by a rule, and would hide how the model does on the others.
+    varies = [np.fmax.reduce(raw, axis) != np.fmin.reduce(raw, axis) for axis in (1, 0)]
+    fair = np.flatnonzero(varies[0][rows] & varies[1][scaling.columns[columns]])
+    fair = fair if len(fair) > len(truth) / 8 else np.arange(len(truth))
+    fair = fair[:: math.ceil(len(fair) / _MOST_CELLS_PER_PATCH) or 1]
+    cells = np.ravel_multi_index((rows, scaling.columns[columns]), raw.shape)
+    return _Held(cells, int(missing.sum()), np.flatnonzero(held[missing])[fair], truth[fair])
+
+
+def _without(raw: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    hidden = np.array(raw, order="C")
+    hidden.ravel()[cells] = np.nan
+    return hidden
+
+
+def _score(piece: Piece, scored: np.ndarray, truth: np.ndarray) -> Scores:
+    errors = np.asarray(piece.values)[piece.own][scored] - truth
+    found = list(_by_kind(piece, scored))
+    return {kind: (about, errors[at]) for kind, at, about in found}, found[0][2].level
+
+
+def _std(piece: Piece, calibrations: dict[Kind, Calibration], shelf: Shelf) -> tuple[Kept, float]:
+    own = piece.own
+    std, found = np.empty(own.stop - own.start, np.float32), []
+    for kind, at, about in _by_kind(piece, np.arange(len(std))):
+        calibration = calibrations.get(kind, calibrations[0])
+        std[at] = np.exp(calibration.log_std(about.raw, about.features))
+        found.append(about.level)
+    return shelf.put(std), found[0]
+
+
+def _by_kind(piece: Piece, among: np.ndarray) -> Iterator[tuple[Kind, np.ndarray, Evidence]]:
+    """Evidence on some of the piece's own gaps, with the ordinary kind first and always.
+
+    The other side's covariance is no help in an empty time point, so it is left out there.
+    """
+    cells = np.flatnonzero(piece.missing)[piece.own][among]
+    kinds, frame = np.zeros(piece.patch.shape, np.int8), piece.frame
+    if frame.rows:
+        kinds[frame.rows.empty] += 1
+    if frame.columns:
+        kinds[:, frame.columns.empty] += 2
+    residuals, kinds = piece.residuals(piece.local.row_means), kinds.take(cells)
+    for kind in np.union1d(kinds, [0]).tolist():
+        rows = Identity(len(residuals)) if kind == 2 else piece.row_factor
+        columns = Identity(residuals.shape[1]) if kind == 1 else piece.shared.factor
+        wanted = np.zeros(residuals.shape, bool)
+        wanted.ravel()[cells[kinds == kind]] = True
+        filling = Filling(residuals, piece.missing, rows, columns)
+        yield kind, kinds == kind, evidence(filling, wanted, frame.seed)
+
+
+def _peak_bytes(fit: Fit) -> int:
+    patches = fit.data.patches(fit.seed)
+    shape, share = (max(patches.n_rows), patches.n_columns), patches.share_missing
+    of_step = patchwise.peak_bytes(*shape, fit.settings.structures, share)
+    return of_step + int(math.prod(shape) * (_CELL_BYTES + _GAP_BYTES * share) / 2)
