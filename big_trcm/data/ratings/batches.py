@@ -21,7 +21,12 @@ class Ids:
 
     @classmethod
     def of(cls, ids: np.ndarray) -> "Ids":
-        return cls(*pd.factorize(ids))
+        """Encode int64 ids. Where they lie close together, a table is faster than hashing."""
+        if not len(ids) or ids.min() < 0 or ids.max() > 8 * len(ids):
+            return cls(*pd.factorize(ids))
+        present = np.zeros(ids.max() + 1, bool)
+        present[ids] = True
+        return cls((np.cumsum(present, dtype=np.int32) - 1)[ids], np.flatnonzero(present))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +57,8 @@ class Source:
         All ids in increasing order, where some may have no rating.
     locations : tuple of str
         The files read, which no output may replace.
+    is_text : bool
+        Whether the ids had no type of their own.
     """
 
     handles: Sequence[Handle]
@@ -61,3 +68,4 @@ class Source:
     names: tuple = (None, None)
     labels: tuple[pd.Index, pd.Index] | None = None
     locations: tuple[str, ...] = ()
+    is_text: bool = False

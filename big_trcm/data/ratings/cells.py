@@ -23,6 +23,17 @@ class CellError(Exception):
     """The arguments are the position of a bad cell in its column, and what is wrong with it."""
 
 
+def plain_integers(texts: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
+    """The integers that the texts spell, or None unless each is written as Python writes it."""
+    try:
+        integers = texts.cast(pa.int64()).to_numpy()
+    except pa.ArrowInvalid:
+        return None
+    # Arrow also reads 007, -0 and 0x1f.
+    unusual = texts.filter(pc.less(texts, "1"))
+    return integers if unusual.cast(pa.int64()).cast(texts.type).equals(unusual) else None
+
+
 @dataclass(frozen=True)
 class Spelling:
     """How numbers and dates are written, as far as the user has said.
@@ -74,14 +85,9 @@ class Cells:
             raise CellError(position, problem.replace("{}", repr(text[:60])))
 
     def ids(self) -> Ids:
-        """Integers if each is written just as Python writes it, and else the texts."""
-        try:
-            integers = self.texts.cast(pa.int64())
-            if integers.cast(self.texts.type).equals(self.texts):
-                return Ids(self.codes, integers.to_numpy())
-        except pa.ArrowInvalid:
-            pass
-        return Ids(self.codes, self.texts.to_numpy(zero_copy_only=False))
+        """Integers if all are plain ones, and else the texts."""
+        integers = plain_integers(self.texts)
+        return Ids(self.codes, np.asarray(self.texts) if integers is None else integers)
 
     def numbers(self, spelling: Spelling, noun: str = "rating") -> np.ndarray:
         """Finite numbers, with a decimal point or comma and perhaps groups of thousands."""
@@ -108,8 +114,8 @@ class Cells:
         if spelling.time_format:
             problem = f"the time {{}} does not have the time_format {spelling.time_format!r}"
             return self._dates(self.texts.to_pandas(), spelling.time_format, problem)
-        if self.matching(r"^-?\d{1,18}$").all():
-            return self.texts.cast(pa.int64()).to_numpy()[self.codes]
+        if (integers := plain_integers(self.texts)) is not None:
+            return integers[self.codes]
         first = Cells(self.codes[:0], self.texts[self.codes[0] : self.codes[0] + 1])
         if first.matching(r"^[+-]?\d+([,.' \x{a0}\x{202f}]\d{3})*([.,]\d*)?([eE][+-]?\d+)?$")[0]:
             return self.numbers(spelling, "time")

@@ -1,5 +1,6 @@
 """How a text file is laid out, judged from its first lines, and where its records end."""
 
+import codecs
 import csv
 import functools
 import io
@@ -9,8 +10,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeAlias
 
 from big_trcm.data.ratings.columns import ColumnError, Columns
+
+#: The first records of a file, each with its line.
+Sample: TypeAlias = list[tuple[int, list[str]]]
 
 # Where several fit equally well, the earlier is less likely to be there by chance.
 _SEPARATORS = ("\t", "::", ";", ",", "|", " ")
@@ -18,9 +23,13 @@ _SEPARATORS = ("\t", "::", ";", ",", "|", " ")
 _STAND_IN = "\x1f"
 _SAMPLE = 100
 _NUMERIC = re.compile(r"[+−-]?[.,]?\d[\d.,]*(e[+-]?\d+)?|[+-]?(nan?|inf)", re.IGNORECASE)
-_TIMELIKE = re.compile(r"\d{9,}([.,]\d*)?|.*\d+[ ./-]+\w+[ ,./-]+\d\d.*")
+_TIMELIKE = re.compile(
+    r"\d{9,}([.,]\d*)?|\d+(\D\d{3}){2,}|.*\d+[ ./-]+\w+[ ,./-]+\d\d.*|[a-zA-Z]+ \d\d?, \d{4}.*"
+)
+_DECLARATION = re.compile(rb'"?sep=([^\r\n])"?[^\w\r\n]*[\r\n]', re.IGNORECASE)
 _NETFLIX_START = re.compile(
-    rb'(?:\xef\xbb\xbf)?\s*"?\d+:"?[,;\t ]*[\r\n]\s*(?:[^\r\n]*?([,;\t]))?', re.ASCII
+    rb'(?:\s*+"?+[^\d\s][^\r\n]*+){0,20}+\s*+(?P<heading>"?\d+:"?)[,;\t ]*[\r\n]'
+    rb'(?:\s*+"?\d+:"?)*+\s*+(?:[^\r\n]*?(?P<separator>[,;\t]))?'
 )
 _NETFLIX_HEADING = re.compile(rb'[\r\n](?=[ "]*\d+:"?[,;\t ]*[\r\n])')
 
@@ -104,99 +113,109 @@ def single_byte(data: bytes, separator: str) -> bytes:
 
 def sniff(head: bytes, columns: Columns, separator: str | None, where: str) -> Dialect | None:
     """The layout of a file that begins with these whole lines. None if they are blank."""
-    if netflix := _NETFLIX_START.match(head):
-        return _netflix(head, separator or (netflix[1] or b",").decode(), columns, where)
     if b"\0" in head:
         raise UnicodeError("it has NUL bytes")
-    start = len(head) - len(head.removeprefix(b"\xef\xbb\xbf"))
-    if declared := re.match(rb'"?sep=([^\r\n])"?[^\w\r\n]*[\r\n]', head[start:], re.IGNORECASE):
-        separator, start = separator or declared[1].decode(), start + declared.end()
-    samples = {each: _sample(head[start:], each) for each in _candidates(separator, head)}
+    body = head.removeprefix(codecs.BOM_UTF8)
+    if declared := _DECLARATION.match(body):
+        separator, body = separator or declared[1].decode(), body[declared.end() :]
+    start = len(head) - len(body)
+    if netflix := _NETFLIX_START.match(body):
+        separator = separator or (netflix["separator"] or b",").decode()
+        return _netflix(separator, start + netflix.start("heading"), columns, where)
+
+    present = [separator] if separator else [each for each in _SEPARATORS if each.encode() in body]
+    samples = {each: _sample(body, each) for each in present or [","]}
     if not all(samples.values()):
         return None
-    lines = head[start:].splitlines(keepends=True)
-
-    def dialect(separator: str, first: int, found: dict[str, int], header: list[str]) -> Dialect:
-        sample = samples[separator]
-        line, cells = sample[first] if first < len(sample) else (sample[-1][0] + 1, header)
-        numeric = [k for k, cell in enumerate(cells) if _NUMERIC.fullmatch(cell)]
-        width = len(header) or _usual_width(sample)[1]
-        first_line = single_byte(b"".join(lines[line : line + 1]), separator).decode()
-        n_cells = len(next(csv.reader([first_line], delimiter=_delimiter(separator))))
-        return Dialect(
-            separator,
-            start + sum(map(len, lines[:line])),
-            found,
-            width,
-            min(width, 1 + max(*found.values(), *numeric)),
-            max(n_cells, width),
-            (header[found["row"]], header[found["column"]]) if header else (None, None),
-        )
-
-    ranked = sorted(samples, key=lambda each: -_usual_width(samples[each])[0])
-    if not all(isinstance(columns.given.get(role), int) for role in ("row", "column", "value")):
-        for each in ranked:
-            for k, (_, cells) in enumerate(samples[each]):
-                with suppress(ColumnError):
-                    return dialect(each, k + 1, _named(columns, cells, where), cells)
-
-    sample = samples[ranked[0]]
-    first = next((k for k, (_, cells) in enumerate(sample) if not _is_title(cells)), 0)
-    cells, width = sample[first][1], _usual_width(sample)[1]
-    if not any(map(_NUMERIC.fullmatch, cells)):
-        return dialect(ranked[0], first + 1, columns.find(cells, where), cells)
-    if width < 3:
-        raise ValueError(
-            f"{where}, line {sample[first][0] + 1}: found the cells {cells[:3]}, but a rating "
-            "needs two ids and a value. If the separator is unusual, pass separator=."
-        )
-    typical = next(cells for _, cells in sample if len(cells) == width)
-    timed = _TIMELIKE.fullmatch(typical[-1]) and not _TIMELIKE.fullmatch(typical[-2])
-    return dialect(ranked[0], first, columns.find_unnamed(width, bool(timed), where), [])
+    separator, first, header, positions = _find_columns(samples, columns, where)
+    sample, lines = samples[separator], body.splitlines(keepends=True)
+    line, cells = sample[first] if first < len(sample) else (sample[-1][0] + 1, header)
+    width = len(header) or _usual_width(sample)[1]
+    numeric = [k for k, cell in enumerate(cells) if _NUMERIC.fullmatch(cell)]
+    spare = single_byte(b"".join(lines[line : line + 1]), separator).rstrip(b"\r\n")
+    n_spare = len(spare) - len(spare.rstrip(_delimiter(separator).encode()))
+    return Dialect(
+        separator,
+        start + sum(map(len, lines[:line])),
+        positions,
+        width,
+        min(width, 1 + max(*positions.values(), *numeric)),
+        max(width, len(cells) + n_spare),
+        (header[positions["row"]], header[positions["column"]]) if header else (None, None),
+    )
 
 
-def _netflix(head: bytes, separator: str, columns: Columns, where: str) -> Dialect:
+def _netflix(separator: str, start: int, columns: Columns, where: str) -> Dialect:
     if columns.given.keys() - {"time"}:
         raise ColumnError(
             f"{where} has the Netflix Prize layout, in which customers are rows and movies are "
             "columns. Leave out row=, column= and value=."
         )
     positions = {"row": 0, "value": 1} | ({} if columns.time is False else {"time": 2})
-    start = len(head) - len(head.removeprefix(b"\xef\xbb\xbf"))
     return Dialect(separator, start, positions, 3, 1, 3, ("user", "movie"))
 
 
-def _named(columns: Columns, cells: list[str], where: str) -> dict[str, int]:
-    found = columns.find(cells, where)
-    if _NUMERIC.fullmatch(cells[found["value"]]) and columns.value != cells[found["value"]]:
-        raise ColumnError
-    return found
+def _find_columns(
+    samples: dict[str, Sample], columns: Columns, where: str
+) -> tuple[str, int, list[str], dict[str, int]]:
+    """The separator, the first record of ratings, the header and the position of each role."""
+    usual = {each: _usual_width(sample) for each, sample in samples.items()}
+    fits, widths = ({each: pair[k] for each, pair in usual.items()} for k in (0, 1))
+    ranked = sorted(samples, key=lambda each: 2 * fits[each] <= max(fits.values()))
+    for separator in ranked:
+        for k, (_, cells) in enumerate(samples[separator]):
+            with suppress(ColumnError):
+                positions = columns.find(cells, where)
+                # Nothing that could be a rating is passed over, as a title or as the header.
+                if any(_rates(each, positions) for _, each in samples[separator][: k + 1]):
+                    break
+                # Positions fit any line, so there only words can tell a header from a bad line.
+                wordy = separator == ranked[0] and not any(map(_NUMERIC.fullmatch, cells))
+                if not isinstance(columns.value, int) or (
+                    wordy and len(cells) == widths[separator]
+                ):
+                    return separator, k + 1, cells, positions
+
+    sample = samples[ranked[0]]
+    widest = next((cells for _, cells in sample if sum(map(bool, cells)) >= 3), sample[0][1])
+    if not any(map(_NUMERIC.fullmatch, widest)):
+        columns.find(widest, where)  # A header without the columns: this says what it has.
+    if not (width := widths[ranked[0]]):
+        raise ValueError(
+            f"{where}, line {sample[0][0] + 1}: found the cells {widest}, but a rating needs two "
+            "ids and a value. If the separator is unusual, pass separator=."
+        )
+    first = next((k for k, (_, cells) in enumerate(sample) if not _is_title(cells)), 0)
+    *_, value, last = next(cells for _, cells in sample if len(cells) == width)
+    timed = bool(_TIMELIKE.fullmatch(last) and not _TIMELIKE.fullmatch(value))
+    return ranked[0], first, [], columns.find_unnamed(width, timed, where)
 
 
-def _candidates(separator: str | None, head: bytes) -> list[str]:
-    present = [each for each in _SEPARATORS if each.encode() in head]
-    return [separator] if separator else present or [","]
+def _rates(cells: list[str], positions: dict[str, int]) -> bool:
+    """Whether a record has two ids and a number where a rating would."""
+    row, column, value = (positions[role] for role in ("row", "column", "value"))
+    if len(cells) <= max(row, column, value):
+        return False
+    return bool(cells[row] and cells[column] and _NUMERIC.fullmatch(cells[value]))
 
 
-def _sample(head: bytes, separator: str) -> list[tuple[int, list[str]]]:
-    sample: list[tuple[int, list[str]]] = []
+def _sample(head: bytes, separator: str) -> Sample:
+    sample: Sample = []
     with suppress(csv.Error):  # It is reported, with its line, when the ratings are read.
         sample.extend(islice(records(head, separator, strict=False), _SAMPLE))
     return sample
 
 
-def _usual_width(sample: list[tuple[int, list[str]]]) -> tuple[int, int]:
+def _usual_width(sample: Sample) -> tuple[int, int]:
     """How many records have the commonest width that could hold a rating, and that width."""
     widths = Counter(len(cells) for _, cells in sample if len(cells) >= 3)
     return widths.most_common(1)[0][::-1] if widths else (0, 0)
 
 
 def _is_title(cells: list[str]) -> bool:
-    return (
-        sum(map(bool, cells)) < 3
-        and any(map(str.isalpha, cells[0]))
-        and not any(map(_NUMERIC.fullmatch, cells))
-    )
+    """Whether a record above headerless ratings is words alone, a comment or a label."""
+    alone = len(cells) == 1 and any(map(str.isalpha, cells[0]))
+    return alone or (len(cells) < 3 and (cells[0].startswith("#") or cells[0].endswith(":")))
 
 
 def _delimiter(separator: str) -> str:

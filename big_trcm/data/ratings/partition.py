@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from big_trcm.engine.handles import Deferred
+from big_trcm.engine.handles import Deferred, Shelf
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +83,17 @@ class Packing:
             for name, dtype in self.types.items()
         }
 
-    def handle(self, counts: np.ndarray, fields: dict[str, Any]) -> Deferred:
-        """A handle to the partition with these counts and these handles to packed fields."""
-        return Deferred(self._unpack, (counts, *(fields[name] for name in self.types)))
+    def handle(self, counts: np.ndarray, fields: dict[str, Any], shelf: Shelf | None) -> Deferred:
+        """A handle to a partition from those to its packed fields. It keeps their shelf alive."""
+        return Deferred(self._unpack, (shelf, counts, *(fields[name] for name in self.types)))
 
     def _unpack(
-        self, counts: np.ndarray, indices: np.ndarray, values: np.ndarray, ticks: Any = None
+        self,
+        _: Shelf | None,
+        counts: np.ndarray,
+        indices: np.ndarray,
+        values: np.ndarray,
+        ticks: Any = None,
     ) -> Partition:
         return Partition(
             np.concatenate([[0], np.cumsum(counts, dtype=np.int64)]),

@@ -95,9 +95,7 @@ class Population:
         stars = np.clip(np.rint(scores), 1, 5).astype(np.int8)
         opening = np.maximum(self.users["first_day"][raters], self.films["first_day"][films])
         days = FIRST_DAY + opening + ((N_DAYS - 1 - opening) * delay).astype(np.int32)
-        present = np.bincount(raters) > 0
-        rows = Ids((np.cumsum(present) - 1)[raters], np.flatnonzero(present) + 1)
-        return Batch(rows, Ids(codes, np.array(group) + 1), stars, days)
+        return Batch(Ids.of(raters + np.int64(1)), Ids(codes, np.array(group) + 1), stars, days)
 
     def expected(self, users: np.ndarray, films: np.ndarray) -> np.ndarray:
         """The true conditional mean of the ratings at these positions."""

@@ -37,7 +37,6 @@ class Ratings:
         The number of ratings of each row and of each column.
     partitions : sequence of (range, handle)
         Consecutive lines of the longer side, with a handle that loads their `Partition`.
-        Hold on to the ratings for as long as the handles are needed.
     sources : tuple of str
         The files and stores that the ratings came from.
     """
@@ -53,9 +52,9 @@ class Ratings:
     @classmethod
     def from_contents(cls, contents: Contents, sources: tuple[str, ...]) -> "Ratings":
         long_counts = max(contents.counts, key=len)
-        spans = pairwise(contents.edges.tolist())
+        spans, handle = pairwise(contents.edges.tolist()), contents.packing.handle
         partitions = tuple(
-            (range(start, stop), contents.packing.handle(long_counts[start:stop], fields))
+            (range(start, stop), handle(long_counts[start:stop], fields, contents.shelf))
             for (start, stop), fields in zip(spans, contents.fields, strict=True)
         )
         (rows, columns), (row_counts, column_counts) = contents.labels, contents.counts

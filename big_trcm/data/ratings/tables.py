@@ -102,15 +102,19 @@ def _sparse_batch(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> 
 
 def _frame_batches(
     frame: pd.DataFrame, unstack: bool, positions: dict[str, int], spelling: Spelling, where: str
-) -> Iterator[Batch]:
+) -> list[Batch]:
+    # A list, since Dask may move the result to another worker, and cannot move a generator.
+    batches = []
     for start in range(0, len(frame), BATCH_SIZE):
         part = frame.iloc[start : start + BATCH_SIZE]
         table = part.reset_index() if unstack else part
+        series = {role: table.iloc[:, k] for role, k in positions.items()}
         try:
-            yield _batch({role: table.iloc[:, k] for role, k in positions.items()}, spelling)
+            batches.append(_batch(series, spelling))
         except CellError as error:
             k, problem = error.args
             raise ValueError(f"In {where}, at index {part.index[k]}: {problem}.") from None
+    return batches
 
 
 def _parquet_batches(

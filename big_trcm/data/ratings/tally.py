@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ import numpy as np
 from big_trcm.data.ratings.batches import Batch, Ids
 from big_trcm.data.ratings.partition import narrowest, tick_type
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf, load
+
+_GROUP_MARKS = ",.'’ \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,14 @@ class Counts:
         starts = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
         return Counts(ids[starts], np.add.reduceat(counts, starts))
 
+    def unformatted(self) -> "Counts":
+        """Integer ids, if all are whole numbers in one spreadsheet format: 1029.0, or 1,029."""
+        if self.ids.dtype != object or not _is_formatted(self.ids):
+            return self
+        ids = _whole_numbers(self.ids)
+        order = np.argsort(ids)
+        return Counts(ids[order], self.counts[order])
+
 
 @dataclass(frozen=True, eq=False)
 class KeptIds:
@@ -36,7 +47,10 @@ class KeptIds:
 
     def positions(self, everyone: np.ndarray) -> np.ndarray:
         """Where each rating's id stands among all ids."""
-        places = np.searchsorted(everyone, _like(load(self.distinct), everyone))
+        distinct = load(self.distinct)
+        if isinstance(distinct[0], str) and not isinstance(everyone[0], str):
+            distinct = _whole_numbers(distinct)
+        places = np.searchsorted(everyone, _like(distinct, everyone))
         return places.astype(np.int32)[load(self.codes)]
 
 
@@ -125,6 +139,21 @@ def _like(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.array(list(map(str, ids.tolist())), object)
     # numpy would join signed and unsigned integers as floats, which rounds them.
     return ids if ids.dtype == others.dtype else ids.astype(object)
+
+
+def _is_formatted(texts: np.ndarray) -> bool:
+    def all_match(pattern: str) -> bool:
+        return all(map(re.compile(pattern, re.ASCII).fullmatch, texts))
+
+    if any(all_match(rf"(0|[1-9]\d{{0,14}}){ending}") for ending in (r"\.0", r"\.00", ",0", ",00")):
+        return True
+    grouped = any(all_match(rf"0|[1-9]\d?\d?([{mark}]\d\d\d){{0,5}}") for mark in _GROUP_MARKS)
+    # Ids that all look like 1.029 may well be codes.
+    return grouped and any(not 5 <= len(text) <= 7 for text in texts)
+
+
+def _whole_numbers(texts: np.ndarray) -> np.ndarray:
+    return np.array([int(re.sub(r"[.,]00?$|\D", "", text)) for text in texts], np.int64)
 
 
 def _joint_range(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
