@@ -11,7 +11,6 @@ has a precision with no zeros and no low rank.
 import itertools
 import os
 import sys
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -81,13 +80,11 @@ def naive(problem: Problem) -> tuple[float, float, int]:
 
 
 def swept(problem: Problem) -> tuple[float, float, int]:
-    states, seconds = sweeps(problem.x, *problem.covariances), 0.0
-    for count in itertools.count(1):
-        start = time.perf_counter()
-        state = next(states)
-        seconds += time.perf_counter() - start
-        if (residual := problem.residual(state)) <= RTOL or count == 1000:
-            return seconds, residual, count
+    states, seconds, residual, count = sweeps(problem.x, *problem.covariances), 0.0, 1.0, 0
+    while residual > RTOL and count < 1000:
+        elapsed, state = timed(lambda: next(states))
+        seconds, residual, count = seconds + elapsed, problem.residual(state), count + 1
+    return seconds, residual, count
 
 
 def ours(problem: Problem) -> tuple[float, float, int]:

@@ -1,1 +1,1 @@
-"""Conditional means of the gaps under a known model."""
+"""What follows from known parameters: conditional means, draws, densities and sphering."""

@@ -47,10 +47,8 @@ def fill_blocks(
         parts += [solution.value for solution in solutions]
     for each in division.coupled:
         handles = residuals[len(parts) : len(parts) + len(each.blocks.rows)]
-        own = replace(each.blocks, handles=handles)
-        vector = solve_coupled(
-            engine, own, n_gaps, each.coupling, others, rtol=rtol, max_iter=max_iter
-        )
+        own = replace(each, blocks=replace(each.blocks, handles=handles))
+        vector = solve_coupled(engine, own, n_gaps, others, rtol=rtol, max_iter=max_iter)
         solutions.append(vector)
         parts += vector.value.parts
         shelves.append(vector.value.shelf)

@@ -6,36 +6,38 @@ over all blocks. Its vectors hold only the gaps.
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from big_trcm.conditioning.products import gap_precisions
-from big_trcm.conditioning.routes import CELL_BYTES
+from big_trcm.conditioning.routes import CELL_BYTES, Coupled
 from big_trcm.engine.blocks import RowBlocks
-from big_trcm.engine.halos import halos
+from big_trcm.engine.halos import halos, mean_halo
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.strips import map_columns
 from big_trcm.engine.vectors import BlockVector
 from big_trcm.linalg.conjugate_gradients import Solution, conjugate_gradients
-from big_trcm.linalg.coupling import Coupling
 from big_trcm.linalg.kronecker import solve_all
+from big_trcm.linalg.maps import footprint
 from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.linalg.roots import whitening
+from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 
 _VECTORS_ALIVE = 9
+# Reading this many blocks for each costs as much as cutting them into columns and back.
+_WIDEST_HALO = 8
 
 
 class GapSystem:
     """The precision among the NaN cells of some blocks. Its vectors have a part for each block."""
 
     def __init__(
-        self,
-        engine: Engine,
-        blocks: RowBlocks,
-        n_gaps: int,
-        coupling: Coupling,
-        others: Sequence[Covariance],
+        self, engine: Engine, part: Coupled, n_gaps: int, others: Sequence[Covariance]
     ) -> None:
-        self._engine, self._others = engine, others
+        blocks, coupling = part.blocks, part.coupling
+        self._engine, self._part, self._others = engine, part, others
         self._peak_bytes = CELL_BYTES * blocks.block_cells
         in_memory = engine.fits(_VECTORS_ALIVE * 8 * n_gaps)
         shelf = Shelf() if in_memory else engine.scratch_shelf(_VECTORS_ALIVE * 8 * n_gaps)
@@ -47,7 +49,7 @@ class GapSystem:
         found = engine.map(_find_gaps, tasks, label="finding gaps", peak_bytes=self._peak_bytes)
         self.gaps, precisions = zip(*found, strict=True)
         self.diagonal = BlockVector(engine, shelf, precisions)
-        self._halos = halos(coupling.direct, blocks.rows)
+        self._halos = None if _prefers_strips(engine, part) else halos(coupling.direct, blocks.rows)
         self._loadings = [coupling.loadings[rows] for rows in blocks.rows]
         self._shapes = [(len(rows), blocks.shape[1]) for rows in blocks.rows]
 
@@ -66,31 +68,49 @@ class GapSystem:
             scores = engine.reduce(
                 np.matmul, pairs, operator.add, label="solving", peak_bytes=peak_bytes
             )
-        target = self.diagonal.fresh_shelf()
+        direct, target = self._along_rows(blocks), self.diagonal.fresh_shelf()
         tasks = [
-            (halo.product(blocks), part, scores, self._others, at, target)
-            for halo, part, at in zip(self._halos, self._loadings, self.gaps, strict=True)
+            (handle, part, scores, self._others, at, target)
+            for handle, part, at in zip(direct.handles, self._loadings, self.gaps, strict=True)
         ]
         parts = engine.map(_finish_product, tasks, label="solving", peak_bytes=peak_bytes)
         return BlockVector(engine, target, list(parts))
 
+    def _along_rows(self, handles: Sequence[Handle]) -> RowBlocks:
+        blocks = replace(self._part.blocks, dtype=np.dtype(float), handles=handles)
+        if self._halos is not None:
+            return replace(blocks, handles=[halo.product(handles) for halo in self._halos])
+        covariance = self._part.covariance
+        held = footprint(whitening(covariance))
+        return map_columns(
+            self._engine, blocks, covariance.solve, label="solving", extra_bytes=held
+        )
+
 
 def solve_coupled(
     engine: Engine,
-    residuals: RowBlocks,
+    part: Coupled,
     n_gaps: int,
-    coupling: Coupling,
     others: Sequence[Covariance],
     *,
     rtol: float,
     max_iter: int,
 ) -> Solution[BlockVector]:
-    """The conditional mean of the NaN cells of ``residuals``: one part for each block."""
-    system = GapSystem(engine, residuals, n_gaps, coupling, others)
-    rhs = system.pull(residuals.deferred(np.nan_to_num).handles) * -1.0
+    """The conditional mean of the NaN cells of the part's residuals: a vector over its blocks."""
+    system = GapSystem(engine, part, n_gaps, others)
+    rhs = system.pull(part.blocks.deferred(np.nan_to_num).handles) * -1.0
     return conjugate_gradients(
         system.multiply, rhs, system.precondition, rtol=rtol, max_iter=max_iter
     )
+
+
+def _prefers_strips(engine: Engine, part: Coupled) -> bool:
+    """Whether halos would read each block many times, and a task has room for whole columns."""
+    if not isinstance(part.covariance, InverseCholesky | SparsePrecision):
+        return False
+    needed = footprint(whitening(part.covariance)) + CELL_BYTES * part.covariance.size
+    wide = mean_halo(part.coupling.direct, part.blocks.rows) > _WIDEST_HALO
+    return wide and needed <= engine.plan.budget // 2
 
 
 def _find_gaps(

@@ -67,8 +67,7 @@ def _probe_coupled(
     if not (counts * ~exact).any():
         return
     marked = blocks.deferred(_mark, [~exact] * len(blocks.rows))
-    marked = replace(marked, dtype=np.dtype(np.float32))
-    system = GapSystem(engine, marked, int(np.sum(counts * ~exact)), part.coupling, others)
+    system = GapSystem(engine, replace(part, blocks=marked), int(np.sum(counts * ~exact)), others)
     probes = []
     for index in range(n_probes):
         shelf = system.diagonal.fresh_shelf()

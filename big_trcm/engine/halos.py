@@ -35,6 +35,14 @@ def halos(matrix: np.ndarray | scipy.sparse.csr_array, groups: Sequence[np.ndarr
     return result
 
 
+def mean_halo(matrix: scipy.sparse.csr_array, groups: Sequence[np.ndarray]) -> float:
+    """How many blocks the product reads for each, on average."""
+    owners = np.empty(matrix.shape[0], np.intp)
+    for number, rows in enumerate(groups):
+        owners[rows] = number
+    return float(np.mean([len(np.unique(owners[matrix[rows].indices])) for rows in groups]))
+
+
 def _product(weights: list[Any], sources: list[Handle]) -> np.ndarray:
     total = weights[0] @ load(sources[0])
     for weight, source in zip(weights[1:], sources[1:], strict=True):

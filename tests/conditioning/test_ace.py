@@ -108,3 +108,33 @@ def test_stopping_short_is_reported():
 def test_bad_arguments(covariances, options, message):
     with pytest.raises(ValueError, match=message):
         bt.conditional_mean(X, *covariances, **options)
+
+
+def test_wide_halos_give_way_to_whole_columns(monkeypatch):
+    narrow = check(X, ["cholesky", "identity"], memory="14kB")
+    monkeypatch.setattr("big_trcm.conditioning.coupled._WIDEST_HALO", 1)
+    wide = check(X, ["cholesky", "identity"], memory="14kB")
+    assert wide.n_passes > narrow.n_passes + narrow.n_iter
+
+
+def test_a_group_too_large_for_a_task_is_solved_across_blocks():
+    x = hide(np.random.default_rng(0).normal(size=(80, 7)), 0.02)
+    result = check(x, ["blocks", "identity"], memory=SEVERAL_BLOCKS)
+    assert result.n_passes > 4 + result.n_iter
+
+
+def test_an_operator_of_the_users_own():
+    dense = bt.Dense(autoregressive(23, 0.7))
+
+    class Wrapped:
+        size = 23
+        matmul, solve, whiten = dense.matmul, dense.solve, dense.whiten
+        precision_diagonal, log_determinant = dense.precision_diagonal, dense.log_determinant
+        scaled, to_dense = dense.scaled, dense.to_dense
+
+    for draws in None, 2:
+        assert_allclose(
+            bt.conditional_mean(X, Wrapped(), np.eye(7), draws=draws),
+            bt.conditional_mean(X, dense, np.eye(7), draws=draws),
+            atol=1e-8,
+        )
