@@ -1,5 +1,6 @@
 """From batches in any order to sorted partitions: count, deal out, and sort."""
 
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal, TypeAlias
@@ -73,9 +74,11 @@ def build(
             (_runs(piles, k), range(*edges[k : k + 2]), packing, duplicates, destination.writer(k))
             for k in range(len(sizes))
         ]
-        peak_bytes = 2 * _TASK_BYTES * int(sizes.max())
+        peak_bytes = 2 * _TASK_BYTES * int(sizes.max()) + 16 * packing.n_short
         try:
-            written = engine.map(_sort, sorts, label="sorting ratings", peak_bytes=peak_bytes)
+            written = engine.reduce(
+                _sort, sorts, operator.add, label="sorting ratings", peak_bytes=peak_bytes
+            )
             contents = destination.collect(engine, labels, written)
         except _RepeatedPairError as error:
             row, column = error.args if by_rows else error.args[::-1]

@@ -22,12 +22,13 @@ T = TypeVar("T")
 
 _PARQUET = r"\.(parquet|parq|pq)"
 _PACKED = r"(\.(gz|bz2|xz|zip))?"
+# What MovieLens ships beside its ratings.
+_COMPANIONS = r"(readme|checksums|movies?|tags?|links?|users|genome[-_](scores|tags))"
 # What to take from a directory: the first of these that matches the name of any file.
 _IN_DIRECTORY = (
-    rf"(ratings?\.(csv|dat)|u\.data){_PACKED}",
     rf"(mv|combined_data)_\d+\.txt{_PACKED}",
-    rf".*{_PARQUET}",
-    rf"(?!readme).*\.(csv|tsv|txt|dat){_PACKED}",
+    rf"u\.data{_PACKED}",
+    rf"(?!{_COMPANIONS}\.).*({_PARQUET}|\.(csv|tsv|txt|dat){_PACKED})",
 )
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",

@@ -1,7 +1,7 @@
 """Where partitions are kept: on a shelf, or as the chunks of a Zarr store."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +22,18 @@ from big_trcm.storage.record import read_record, read_verified, record_content
 
 @dataclass(frozen=True, eq=False)
 class Written:
-    """What a task reports of the partition that it kept."""
+    """What tasks report of consecutive partitions that they kept."""
 
-    fields: dict[str, Any]
-    line_counts: np.ndarray
-    #: The short-side positions that have ratings here, and how many each.
-    indices: np.ndarray
-    index_counts: np.ndarray
+    fields: list[dict[str, Any]]
+    line_counts: list[np.ndarray]
+    short_counts: np.ndarray
+
+    def __add__(self, other: "Written") -> "Written":
+        return Written(
+            self.fields + other.fields,
+            self.line_counts + other.line_counts,
+            self.short_counts + other.short_counts,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,23 +75,15 @@ class Destination:
         """What a task calls to keep partition ``k``."""
         return functools.partial(_write, self.packing, self.place, k)
 
-    def collect(
-        self, engine: Engine, labels: tuple[pd.Index, ...], written: Iterable[Written]
-    ) -> Contents:
-        """Add up the tasks' reports, and complete the group if there is one."""
-        fields, line_counts = [], []
-        short_counts = np.zeros(self.packing.n_short, np.int64)
-        for report in written:
-            fields.append(report.fields)
-            line_counts.append(report.line_counts)
-            short_counts[report.indices] += report.index_counts
-        counts = (np.concatenate(line_counts), short_counts)
+    def collect(self, engine: Engine, labels: tuple[pd.Index, ...], written: Written) -> Contents:
+        """Gather what was kept, and describe it in the group if there is one."""
+        counts = (np.concatenate(written.line_counts), written.short_counts)
         contents = Contents(
             labels,
             counts if len(labels[0]) >= len(labels[1]) else counts[::-1],
-            np.cumsum([0, *map(len, line_counts)]),
+            np.cumsum([0, *map(len, written.line_counts)]),
             self.packing,
-            fields,
+            written.fields,
             self.place if isinstance(self.place, Shelf) else None,
         )
         if self.group is not None:
@@ -103,9 +100,8 @@ def _write(
             fields[name] = place.put(values)
         else:
             place[name][k] = np.pad(values, (0, place[name].shape[1] - len(values)))
-    counts = np.bincount(partition.indices)
-    indices = np.flatnonzero(counts)
-    return Written(fields, np.diff(partition.indptr), indices, counts[indices])
+    short_counts = np.bincount(partition.indices, minlength=packing.n_short)
+    return Written([fields], [np.diff(partition.indptr)], short_counts)
 
 
 def _describe(engine: Engine, group: zarr.Group, contents: Contents) -> None:

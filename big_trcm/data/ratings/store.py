@@ -1,6 +1,7 @@
 """`Ratings`: a sparse matrix whose absent entries are missing, partitioned by its longer side."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -138,7 +139,9 @@ class Ratings:
         with Engine() as engine, output.open() as group:
             place = Destination.create(engine, self._contents.packing, self.partition_sizes, group)
             tasks, peak_bytes = self._tasks(lambda k: (place.writer(k),))
-            written = engine.map(_copy, tasks, label="saving ratings", peak_bytes=peak_bytes)
+            written = engine.reduce(
+                _copy, tasks, operator.add, label="saving ratings", peak_bytes=peak_bytes
+            )
             place.collect(engine, self._contents.labels, written)
 
     def split(
@@ -199,10 +202,12 @@ class Ratings:
         place = Destination.create(engine, self._contents.packing, self.partition_sizes)
         shared = (rule, self.by_rows, place.writer(0))
         tasks, peak_bytes = self._tasks(lambda _: shared)
-        halves = engine.map(_divide, tasks, label="splitting ratings", peak_bytes=peak_bytes)
+        halves = engine.reduce(
+            _divide, tasks, _add_halves, label="splitting ratings", peak_bytes=peak_bytes
+        )
         kept, held = (
             self.from_contents(place.collect(engine, self._contents.labels, half), self.sources)
-            for half in zip(*halves, strict=True)
+            for half in halves
         )
         return kept, held
 
@@ -211,7 +216,7 @@ class Ratings:
         tasks = [
             (handle, lines.start, *extras(k)) for k, (lines, handle) in enumerate(self.partitions)
         ]
-        return tasks, _TASK_BYTES * int(self.partition_sizes.max())
+        return tasks, _TASK_BYTES * int(self.partition_sizes.max()) + 32 * min(self.shape)
 
     def _whole(self) -> Partition:
         parts = [handle.load() for _, handle in self.partitions]
@@ -240,3 +245,7 @@ def _divide(
 ) -> tuple[Written, Written]:
     held = _apply(partition, first, rule, by_rows)
     return write(partition.select(~held)), write(partition.select(held))
+
+
+def _add_halves(first: tuple[Written, ...], second: tuple[Written, ...]) -> tuple[Written, Written]:
+    return first[0] + second[0], first[1] + second[1]

@@ -1,5 +1,7 @@
 """Sources whose cells have types: pandas and Dask frames, Parquet files and sparse arrays."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -120,9 +122,10 @@ def _frame_batches(
 def _parquet_batches(
     pieces: list[tuple[File, int, int, dict[str, str]]], spelling: Spelling
 ) -> Iterator[Batch]:
-    for file, group, first, wanted in pieces:
+    for file, run in itertools.groupby(pieces, operator.itemgetter(0)):
+        _, groups, (first, *_), (wanted, *_) = zip(*run, strict=True)
         with file.open_parquet() as reader:
-            for part in reader.iter_batches(BATCH_SIZE, [group], wanted.values(), False):
+            for part in reader.iter_batches(BATCH_SIZE, groups, wanted.values(), False):
                 series = {
                     role: part[name].to_pandas(date_as_object=False)
                     for role, name in wanted.items()
