@@ -26,6 +26,9 @@ from threadpoolctl import threadpool_limits
 
 from big_trcm import graphical_lasso
 
+# The seconds and the precision matrix, or why there are none.
+Run = tuple[float, np.ndarray] | str
+
 R_SECONDS = 60
 # scikit-learn is stopped when it has taken this many times as long as we did.
 PATIENCE = 25
@@ -50,8 +53,7 @@ def find_r(package: str, programs: list[str]) -> str | None:
 
 def in_r(
     program: str, package: str, s: np.ndarray, alpha: float, threshold: float, repeats: int = 1
-) -> tuple[float, np.ndarray] | None:
-    """The best time and the precision matrix, or None if R runs out of time."""
+) -> Run:
     with tempfile.TemporaryDirectory() as directory:
         script, numbers = Path(directory) / "solve.R", Path(directory) / "numbers"
         script.write_text(R_PROGRAM)
@@ -60,21 +62,21 @@ def in_r(
         try:
             subprocess.run([program, *arguments], check=True, timeout=R_SECONDS)
         except subprocess.TimeoutExpired:
-            return None
+            return f"R was stopped at {R_SECONDS} s"
         found = np.fromfile(numbers)
     precision = found[1:].reshape(s.shape)
     return found[0], (precision + precision.T) / 2
 
 
-def in_scikit_learn(s: np.ndarray, alpha: float, limit: float) -> tuple[float, np.ndarray] | None:
-    """At its better number of BLAS threads. None if neither finishes in ``limit`` seconds."""
+def in_scikit_learn(s: np.ndarray, alpha: float, limit: float) -> Run:
+    """At its better number of BLAS threads. Each try gets ``limit`` seconds."""
 
     def stop(*_: object) -> None:
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, stop)
     solve = partial(sklearn.covariance.graphical_lasso, s + alpha * np.eye(len(s)), alpha)
-    runs = []
+    runs, failure = [], f"stopped at {limit:.3g}, over {PATIENCE}×"
     for threads in {1, CPU_COUNT}:
         with threadpool_limits(threads), warnings.catch_warnings(action="ignore"):
             try:
@@ -83,9 +85,11 @@ def in_scikit_learn(s: np.ndarray, alpha: float, limit: float) -> tuple[float, n
                 runs.append((seconds, precision))
             except TimeoutError:
                 pass
+            except FloatingPointError:
+                failure = "fails: an iterate is not positive definite"
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-    return min(runs, key=lambda run: run[0], default=None)
+    return min(runs, key=lambda run: run[0], default=failure)
 
 
 def residual(precision: np.ndarray, s: np.ndarray, alpha: float) -> float:
@@ -109,8 +113,8 @@ def agreement(program: str, genes: np.ndarray, cells: np.ndarray) -> None:
     ):
         for alpha in alphas:
             ours, theirs = graphical_lasso(s, alpha), in_r(program, "glasso", s, alpha, 1e-7)
-            if theirs is None:
-                row(name, alpha, ours.n_edges, f"R took over {R_SECONDS} s", "")
+            if isinstance(theirs, str):
+                row(name, alpha, ours.n_edges, theirs, "")
                 continue
             error, spread = abs(ours.precision.toarray() - theirs[1]), theirs[1].diagonal() ** 0.5
             relative = (error / np.outer(spread, spread)).max()
@@ -126,15 +130,14 @@ def speed(name: str, s: np.ndarray, program: str | None, repeats: int) -> None:
         runs = {"graphical_lasso": (ours, result.precision.toarray())}
         if program:
             runs["glassoFast"] = in_r(program, "glassoFast", s, alpha, 1e-4, repeats)
-        if peer := runs.get("glassoFast"):
+        if isinstance(peer := runs.get("glassoFast"), tuple):
             matched = partial(graphical_lasso, s, alpha, rtol=residual(peer[1], s, alpha))
             seconds, result = timed(matched, repeats)
             runs["graphical_lasso, to glassoFast's residual"] = seconds, result.precision.toarray()
         runs["scikit-learn"] = in_scikit_learn(s, alpha, PATIENCE * ours)
         for solver, run in runs.items():
-            if run is None:
-                limit = PATIENCE * ours if solver == "scikit-learn" else R_SECONDS / repeats
-                row(alpha, solver, f"stopped at {limit:.3g}", f"over {limit / ours:.0f}×", "")
+            if isinstance(run, str):
+                row(alpha, solver, run, "", "")
             else:
                 error = residual(run[1], s, alpha)
                 row(alpha, solver, run[0], f"{run[0] / ours:.1f}×", f"{error:.0e}")

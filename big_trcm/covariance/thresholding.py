@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from big_trcm.covariance.components import connect
+from big_trcm.covariance.components import connect, flattened
 from big_trcm.covariance.pairwise import (
     Panel,
     exact_products,
@@ -57,6 +57,9 @@ def find_edges(left: Panel, right: Panel, workspace: Workspace, rule: Rule) -> n
         products, error = rough_products(left, right, workspace)
         freedom = rule.n_observations - 1
         pairs = _candidates(products, error, freedom, left, right, workspace, rule.top_k)
+        if rule.spanning:
+            least = (np.abs(products[pairs]) - error) * (1 - _SLACK) / freedom
+            pairs = _connecting(pairs, least, left, right)
         if len(pairs[0]) <= _DENSE * products.size:
             return _judge(pairs, exact_products(left, right, pairs) / freedom, left, right, rule)
     sums = shared_sums(left, right, rule.correlation)
@@ -101,6 +104,23 @@ def _candidates(
     rows, columns = np.divmod(np.flatnonzero(passing), tile.shape[1])
     upper = rows < columns if left is right else slice(None)
     return rows[upper], columns[upper]
+
+
+def _connecting(pairs: Pairs, least: np.ndarray, left: Panel, right: Panel) -> Pairs:
+    """A forest of the pairs that are surely edges, and the others that might join its trees.
+
+    ``least`` is a lower bound on the size of each pair's covariance of scores.
+    """
+    i, j = pairs
+    sure = least * left.scale[i] * right.scale[j] > np.minimum(left.floor[i], right.floor[j])
+    sure &= least > _NOISE
+    others = j if left is right else j + len(left.scale)
+    trees = np.arange(len(left.scale) + len(right.scale))
+    kept = np.zeros(len(i), bool)
+    kept[sure] = connect(trees, i[sure], others[sure])
+    trees = flattened(trees)
+    kept |= trees[i] != trees[others]
+    return i[kept], j[kept]
 
 
 def _narrow(scale: np.ndarray) -> np.ndarray:

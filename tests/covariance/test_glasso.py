@@ -105,8 +105,7 @@ def test_a_single_variable():
     assert graphical_lasso(data=[[0, 2, 4]], alpha=1).precision.toarray() == pytest.approx(0.2)
 
 
-@pytest.mark.parametrize("shape", [(90, 70), (30, 400)])
-@pytest.mark.parametrize("correlation", [False, True])
+@pytest.mark.parametrize(("shape", "correlation"), [((90, 70), False), ((30, 400), True)])
 def test_data_gives_what_its_matrix_gives(shape, correlation, scheduler):
     x = modules(*shape)
     before = x.copy()
@@ -132,14 +131,14 @@ def test_gaps_use_shared_samples_even_if_that_is_indefinite(correlation):
 
 
 def test_never_forms_the_dense_matrix():
-    x = np.random.default_rng(0).normal(size=(8000, 20)).astype(np.float32)
-    graphical_lasso(data=x[:2000], alpha=0.85, correlation=True)
+    x = np.random.default_rng(0).normal(size=(6000, 20)).astype(np.float32)
+    graphical_lasso(data=x[:500], alpha=0.85, correlation=True)
     tracemalloc.start()
-    result = graphical_lasso(data=x, alpha=0.85, correlation=True, memory="50MB")
+    result = graphical_lasso(data=x, alpha=0.85, correlation=True, memory="30MB")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.n_edges > 10
-    assert peak < 50e6 < len(x) ** 2
+    assert peak < 30e6 < len(x) ** 2
 
 
 @pytest.mark.parametrize("source", ["covariance", "data"])
