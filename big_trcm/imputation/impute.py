@@ -7,17 +7,20 @@ from typing import Any
 
 import pandas as pd
 
-from big_trcm.data.delivery import deliver
+from big_trcm.conditioning.drawing import check_draws
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled
 from big_trcm.engine.passes import Engine
-from big_trcm.imputation.merging import filled_blocks
+from big_trcm.imputation.merging import delivered
+from big_trcm.imputation.penalized import delivered_by_method, posterior_draws
 from big_trcm.linalg.stopping import check_stopping
-from big_trcm.models.fitting import fit
+from big_trcm.models.fitting import Fit, fit
+from big_trcm.models.penalized.fitting import fit_penalized
+from big_trcm.models.publishing import model_of
 from big_trcm.models.request import Request
-from big_trcm.models.trcm import TRCM, model_of
+from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location
 from big_trcm.storage.output import Output
 
@@ -35,11 +38,17 @@ class Imputation(Filled):
         The number of cells that were filled.
     n_passes : int
         Passes over the whole data, from the first read to the last write.
+    std : array or None
+        With ``std=True``, the standard error of each cell, in the form of ``filled``.
+    draws : array or None
+        With ``draws=n``, that many completions along a leading axis, ``draw``.
     """
 
     model: TRCM
     n_filled: int
     n_passes: int
+    std: Any = None
+    draws: Any = None
 
     def __repr__(self) -> str:
         return (
@@ -76,6 +85,9 @@ def impute(
     *,
     out: Location | None = None,
     overwrite: bool = False,
+    std: bool = False,
+    draws: int | None = None,
+    method: str = "auto",
     variable: Hashable | None = None,
     dim: Dim = None,
     rows: str = "auto",
@@ -83,6 +95,9 @@ def impute(
     penalty: float | str = "auto",
     ridge: float | str = "auto",
     n_neighbors: int | str = "auto",
+    rank: int | str = "auto",
+    order: int | str = "auto",
+    runs: Any = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
     seed: int = 0,
@@ -106,19 +121,39 @@ def impute(
         Write the result to this Zarr store, which appears whole or not at all.
     overwrite : bool
         Whether ``out`` may replace a Zarr store. It never replaces the input.
+    std : bool
+        Whether to give each filled cell a standard error, such that ± 1.645 of them hold 90% of
+        held-out cells. Observed cells get 0. With ``out``, it is a second array of that store.
     variable : str, optional
         The variable to fill, if the store has several.
     dim : name, number, or list of these, optional
         With more than two axes, those that form the columns; time by default. The others are
         stacked into rows.
-    rows, columns : {"auto", "identity", "diagonal", "l2", "neighbors"}
-        The structure of the covariance between rows, and between columns.
+    draws : int, optional
+        How many multiple imputations to draw as well. They are not written to ``out``.
+    method : {"auto", "marginal_em", "one_step", "ecm", "gibbs"}
+        "auto" is the most accurate and the fastest. The others are those of Allen and Tibshirani:
+        penalized EM for one side; a fit to the marginal fills, then one conditional mean;
+        multi-cycle ECM; and the blocked Gibbs sampler, which makes ``max_iter`` sweeps.
+    rows, columns : str
+        The structure of the covariance between rows, and between columns: "auto", "identity",
+        "diagonal", "l2", "l1", "neighbors", "factor", or "autoregressive", which is for an
+        ordered axis and also fills its wholly missing time points.
     penalty : float or "auto"
-        ρ in the penalty ρ‖Σ⁻¹‖² of an "l2" factor, for data scaled to unit residual variance.
+        ρ in the penalty on the entries of a precision, ρΣ|·| for "l1" and ρΣ(·)² for "l2", for
+        data scaled to unit residual variance.
     ridge : float or "auto"
         The shrinkage of the regressions in a "neighbors" factor.
     n_neighbors : int or "auto"
         How many earlier lines each line is regressed on in a "neighbors" factor.
+    rank : int or "auto"
+        The number of factors in a "factor" structure, or of singular values that "l2" on both
+        sides keeps.
+    order : int or "auto"
+        How many earlier time points each is regressed on in an "autoregressive" structure.
+    runs : array-like or str, optional
+        Labels along the ordered axis, or the name of a coordinate that has them; by default one
+        named "run". The autoregression starts afresh wherever the label changes.
     memory : int or str, optional
         The working budget of each worker, such as "2GB"; by default a share of what it has.
     scratch : path, optional
@@ -157,13 +192,28 @@ def impute(
             "Ratings have too many gaps to fill them all. Fit them with `fit_trcm`, and ask the "
             "model for the pairs that you need with `predict`."
         )
-    request = Request.checked(rows, columns, penalty, ridge, n_neighbors, seed)
+    request = Request.checked(
+        rows, columns, penalty, ridge, n_neighbors, seed, method, rank=rank, order=order, runs=runs
+    )
     check_stopping(rtol, max_iter)
+    check_draws(draws, seed)
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
     output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
     with Engine(memory, scratch, progress) as engine:
-        fitted = fit(engine, data, layout, request, rtol, max_iter)
+        fitted = fit_penalized(
+            engine, data, layout, request, rtol, max_iter, std=std, n_draws=draws
+        ) or fit(engine, data, layout, request, rtol, max_iter)
         model = model_of(engine, fitted, data, layout, rtol)
-        filled = deliver(engine, data, filled_blocks(fitted), fitted.data.layout, output)
-    return Imputation(filled, model, fitted.data.n_gaps, engine.n_passes)
+        if isinstance(fitted, Fit):
+            n_filled, drawn = fitted.data.n_gaps, None
+            filled, errors = delivered(engine, data, fitted, output, std)
+        else:
+            n_filled, drawn = fitted.n_gaps, posterior_draws(engine, data, fitted)
+            filled, errors = delivered_by_method(engine, data, fitted, output, std)
+    n_passes = engine.n_passes
+    if draws and drawn is None:
+        options = {"variable": variable, "memory": memory, "scratch": scratch, "progress": progress}
+        done = model.draw(x, draws, seed=seed, **options)
+        drawn, n_passes = done.filled, n_passes + done.n_passes
+    return Imputation(filled, model, n_filled, n_passes, errors, drawn)

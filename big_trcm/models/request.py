@@ -19,6 +19,8 @@ from big_trcm.models.factors import AUTOMATIC, INDEPENDENT, LOW_RANK, STRUCTURES
 _LONGEST_DENSE = 2048
 # The moments of an autoregression take the cube of its order.
 _LONGEST_ORDER = 200
+_NAMES = (*STRUCTURES, "l1")
+_METHODS = ("marginal_em", "one_step", "ecm", "gibbs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,7 @@ class Request:
     rank: int | None = None
     order: int | None = None
     runs: Any = None
+    method: str = "auto"
 
     @classmethod
     def checked(
@@ -44,6 +47,7 @@ class Request:
         ridge: Any,
         n_neighbors: Any,
         seed: int,
+        method: str = "auto",
         *,
         rank: Any = "auto",
         order: Any = "auto",
@@ -60,13 +64,15 @@ class Request:
             _positive("rank", rank, Integral, int),
             _positive("order", order, Integral, int),
             runs,
+            _method(method),
         )
         for name, owner in (
             ("rank", "factor"),
             ("order", "autoregressive"),
             ("runs", "autoregressive"),
         ):
-            if getattr(request, name) is not None and owner not in (rows, columns):
+            truncates = name == "rank" and rows == columns == "l2"
+            if getattr(request, name) is not None and not (truncates or owner in (rows, columns)):
                 raise ValueError(
                     f"{name}= is a setting of the {owner!r} structure, which 'auto' never picks. "
                     f"Pass rows={owner!r} or columns={owner!r} with it."
@@ -158,9 +164,15 @@ class Request:
 
 
 def _structures(side: str, name: Any) -> tuple[str, ...]:
-    if not isinstance(name, str) or name not in ("auto", *STRUCTURES):
-        raise ValueError(f"{side}={name!r} is unknown; choose 'auto' or one of {STRUCTURES}.")
+    if not isinstance(name, str) or name not in ("auto", *_NAMES):
+        raise ValueError(f"{side}={name!r} is unknown; choose 'auto' or one of {_NAMES}.")
     return AUTOMATIC if name == "auto" else (name,)
+
+
+def _method(name: Any) -> str:
+    if not isinstance(name, str) or name not in ("auto", *_METHODS):
+        raise ValueError(f"method={name!r} is unknown; choose 'auto' or one of {_METHODS}.")
+    return name
 
 
 def _positive(name: str, value: Any, kind: type, convert: type) -> Any:

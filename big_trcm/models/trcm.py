@@ -1,6 +1,5 @@
-"""`fit_trcm` and the model that it returns."""
+"""The model of a matrix, and what can be done with it."""
 
-import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -12,21 +11,15 @@ from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.conditioning.drawing import sample
 from big_trcm.conditioning.likelihood import LogLikelihood, log_likelihood
 from big_trcm.conditioning.sphering import sphere
-from big_trcm.data.inputs import Labelled, as_labelled
-from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.data.ratings.store import Ratings
+from big_trcm.data.inputs import as_labelled
+from big_trcm.data.matrix import matrix_layout
 from big_trcm.data.results import Result
 from big_trcm.decomposition.template import Template
-from big_trcm.engine.layout import Layout
-from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance
-from big_trcm.linalg.stopping import check_stopping, warn_unconverged
-from big_trcm.models.assembly import assemble
-from big_trcm.models.fitting import Fit, fit
+from big_trcm.models.marginals import Marginal
+from big_trcm.models.new_lines import impute_new, new_side
 from big_trcm.models.ratings import serving
-from big_trcm.models.ratings.fitting import RatingsFit, fit_ratings, refuse_dense_options
 from big_trcm.models.ratings.predictor import Predictor
-from big_trcm.models.request import Request
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,13 +40,18 @@ class TRCM(Result):
     row_labels, column_labels : pandas.Index
     shape, dims, column_axes : tuple
         The shape and the axes of the data, and which of its axes form the columns.
-    penalty, ridge, n_neighbors
+    penalty, ridge, n_neighbors, rank, order
         The settings of the last iteration; None where no structure uses one.
     validation_rmse : float
         The error on held-out cells shaped like the gaps; NaN if there was too little data.
+    approximate : bool
+        Whether a penalized factor was too large for its exact maximum: a truncated "l2" factor,
+        or a thresholded "l1" one.
     converged : bool
     n_iter, n_passes : int
         Iterations on, and passes over, the whole data. The search on a sample is not counted.
+    new_rows, new_columns : Marginal or None
+        What the fit learned about lines it has not seen, beyond the parameters above.
     template
         The kind and the labels of the data, which `sample` gives to its draws.
     predictor : Predictor or None
@@ -81,6 +79,11 @@ class TRCM(Result):
     n_passes: int
     template: Template | None = None
     predictor: Predictor | None = None
+    rank: int | None = None
+    order: int | None = None
+    new_rows: Marginal | None = None
+    new_columns: Marginal | None = None
+    approximate: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -99,12 +102,22 @@ class TRCM(Result):
         return self.column_labels[np.isnan(self.column_mean)]
 
     def impute(
-        self, x: Any, *, variable: Hashable | None = None, rtol: float = 1e-6, **options: Any
+        self,
+        x: Any,
+        *,
+        new: str | None = None,
+        variable: Hashable | None = None,
+        rtol: float = 1e-6,
+        **options: Any,
     ) -> ConditionalMean:
-        """Fill the gaps of data with the rows and columns that were fitted, without a refit.
+        """Fill gaps without a refit: in the fitted rows and columns, or in new rows or columns.
 
-        Lines that had no data stay as they are. ``options`` go to `conditional_mean`.
+        A side is new if its length or its labels differ from the model's. Where they cannot tell,
+        say ``new="rows"`` or ``new="columns"``. Lines that had no data stay as they are.
+        ``options`` are those of `conditional_mean`.
         """
+        if self.predictor is None and (side := new_side(self, x, new, variable)):
+            return impute_new(self, x, side, variable=variable, rtol=rtol, **options)
         rows, columns = self._covariances
         known = self._known(x, variable)
         return conditional_mean(x, rows, columns, variable=variable, rtol=rtol, **known, **options)
@@ -115,6 +128,7 @@ class TRCM(Result):
         Each is an exact draw of all gaps given the observed cells and the fitted parameters.
         ``options`` are those of `impute`.
         """
+        self._known(x, options.get("variable"))  # New lines are filled, but not drawn.
         return self.impute(x, draws=n, seed=seed, **options)
 
     def log_likelihood(
@@ -200,7 +214,7 @@ class TRCM(Result):
 
         Examples
         --------
-        >>> from big_trcm.data.ratings.generating import generate_ratings
+        >>> from big_trcm import fit_trcm, generate_ratings
         >>> model = fit_trcm(generate_ratings((300, 80), 5000, rank=2).ratings)
         >>> model.predict([1, 1000], 7).known.tolist()
         [True, False]
@@ -225,7 +239,7 @@ class TRCM(Result):
 
         Examples
         --------
-        >>> from big_trcm.data.ratings.generating import generate_ratings
+        >>> from big_trcm import fit_trcm, generate_ratings
         >>> model = fit_trcm(generate_ratings((300, 80), 5000, rank=2).ratings)
         >>> model.recommend({7: 5, 12: 1}, k=3).shape
         (3, 3)
@@ -247,121 +261,3 @@ class TRCM(Result):
                 "its gaps with `impute`, or fit what `read_ratings` returns."
             )
         return self.predictor
-
-
-def fit_trcm(
-    x: Any,
-    rows: str = "auto",
-    columns: str = "auto",
-    penalty: float | str = "auto",
-    *,
-    rank: int | str = "auto",
-    ridge: float | str = "auto",
-    n_neighbors: int | str = "auto",
-    dim: Dim = None,
-    variable: Hashable | None = None,
-    memory: int | str | None = None,
-    scratch: str | os.PathLike[str] | None = None,
-    seed: int = 0,
-    rtol: float = 1e-2,
-    max_iter: int = 200,
-    progress: bool | None = None,
-) -> TRCM:
-    """Fit means and a covariance for both the rows and the columns of data with or without gaps.
-
-    The parameters are those of `impute`, which does the same fit and also returns the data.
-    ``x`` may also be `Ratings`. Both sides then have the "factor" structure, of this ``rank``
-    (by default up to 32), and the model can `~TRCM.predict` and `~TRCM.recommend`.
-
-    Returns
-    -------
-    TRCM
-
-    Examples
-    --------
-    >>> rng = np.random.default_rng(0)
-    >>> x = rng.normal(size=(2000, 3)) @ np.array([[1, 1, 0], [0, 1, 0], [0, 0, 2]])
-    >>> model = fit_trcm(x, rows="identity", columns="l2", penalty=1e-3)
-    >>> np.abs(model.column_covariance.to_dense()).round()
-    array([[1., 1., 0.],
-           [1., 2., 0.],
-           [0., 0., 4.]])
-    """
-    check_stopping(rtol, max_iter)
-    if isinstance(x, Ratings):
-        unused = {"penalty": penalty, "ridge": ridge, "n_neighbors": n_neighbors}
-        refuse_dense_options(rows, columns, **unused, dim=dim, variable=variable)
-        with Engine(memory, scratch, progress) as engine:
-            fitted = fit_ratings(engine, x, rank, seed, rtol, max_iter)
-            return _model_of_ratings(engine, fitted, x, seed, rtol)
-    if not (isinstance(rank, str) and rank == "auto"):
-        raise ValueError(
-            f"rank={rank!r} applies to ratings, but this is a {type(x).__name__}. If its absent "
-            "entries are missing, not zero, or it lists ratings, pass it through `read_ratings`."
-        )
-    request = Request.checked(rows, columns, penalty, ridge, n_neighbors, seed)
-    data = as_labelled(x, variable=variable)
-    layout = matrix_layout(data, dim)
-    with Engine(memory, scratch, progress) as engine:
-        return model_of(
-            engine, fit(engine, data, layout, request, rtol, max_iter), data, layout, rtol
-        )
-
-
-def model_of(engine: Engine, fitted: Fit, x: Labelled, layout: Layout, rtol: float) -> TRCM:
-    """The public form of a fit. Warns the caller's caller if that stopped short."""
-    rows, columns = assemble(engine, fitted, layout)
-    settings = fitted.settings
-    if fitted.shortfall is not None:
-        warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
-    has_neighbors = "neighbors" in settings.structures
-    model = TRCM(
-        rows=rows.structure,
-        columns=columns.structure,
-        row_mean=rows.mean,
-        column_mean=columns.mean,
-        row_covariance=rows.covariance,
-        column_covariance=columns.covariance,
-        row_labels=x.labels(layout.row_axes),
-        column_labels=x.labels(layout.column_axes),
-        shape=x.shape,
-        dims=tuple(map(str, x.dims)),
-        column_axes=layout.column_axes,
-        penalty=settings.penalty if "l2" in settings.structures else None,
-        ridge=settings.ridge if has_neighbors else None,
-        n_neighbors=settings.n_neighbors if has_neighbors else None,
-        seed=fitted.seed,
-        validation_rmse=fitted.validation_rmse,
-        converged=fitted.shortfall is None,
-        n_iter=fitted.n_iter,
-        n_passes=engine.n_passes,
-        template=Template.of(x),
-    )
-    return model.read_from(x.sources)
-
-
-def _model_of_ratings(
-    engine: Engine, fitted: RatingsFit, ratings: Ratings, seed: int, rtol: float
-) -> TRCM:
-    if fitted.shortfall is not None:
-        warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
-    model = TRCM(
-        "factor",
-        "factor",
-        *fitted.predictor.margins(),
-        row_labels=ratings.row_labels,
-        column_labels=ratings.column_labels,
-        shape=ratings.shape,
-        dims=("row", "column"),
-        column_axes=(1,),
-        penalty=None,
-        ridge=None,
-        n_neighbors=None,
-        seed=int(seed),
-        validation_rmse=fitted.validation_rmse,
-        converged=fitted.shortfall is None,
-        n_iter=fitted.n_iter,
-        n_passes=engine.n_passes,
-        predictor=fitted.predictor,
-    )
-    return model.read_from(ratings.sources)

@@ -15,6 +15,7 @@ from big_trcm.covariance.l2 import l2_from_moments, lifted_variances
 from big_trcm.engine.blocks import take_rows
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
+from big_trcm.models.factors import shrunk_variances
 from big_trcm.models.likelihood.closed_form import with_floor
 from big_trcm.models.likelihood.lines import Lines
 from big_trcm.models.likelihood.spectrum import Spectrum
@@ -38,6 +39,8 @@ class Structure:
     rank: int | None = None
     order: int | None = None
     runs: np.ndarray | None = None
+    #: Whether a diagonal is pulled towards its typical entry, in place of the plain maximum.
+    shrunk: bool = False
 
     def estimate(self, lines: Lines, previous: Covariance, rtol: float, seed: int) -> "Estimate":
         size, n_samples = lines.size, lines.n_samples
@@ -46,6 +49,9 @@ class Structure:
                 return Estimate(Identity(size))
             case "spherical":
                 return Estimate(Diagonal(np.full(size, lines.variances().mean())))
+            case "diagonal" if self.shrunk:
+                counts = np.full(size, n_samples)
+                return Estimate(Diagonal(shrunk_variances(counts * lines.variances(), counts)))
             case "diagonal":
                 variances = lines.variances()
                 least = _LEAST_RELATIVE_VARIANCE * variances.mean()

@@ -1,1 +1,1 @@
-"""A matrix fitted by penalized likelihood: the closed form, the L1 penalty, and the named methods."""
+"""A matrix by penalized likelihood: the closed form, the L1 penalty, the named methods."""

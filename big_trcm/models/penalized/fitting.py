@@ -1,115 +1,174 @@
-"""From a labelled matrix to a model, fills and error bars, by one of the likelihood methods."""
+"""From a request to a fit by penalized likelihood, for the requests that call for one."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from big_trcm.data.holdout import hold_out
-from big_trcm.engine.blocks import RowBlocks
+from big_trcm.data.inputs import Labelled
+from big_trcm.data.ordering import checked_runs
+from big_trcm.data.survey import Survey, survey
+from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
-from big_trcm.models.error_bars.calibration import calibrate, standard_errors
-from big_trcm.models.error_bars.evidence import Filling
-from big_trcm.models.likelihood.flipflop import Parameters
-from big_trcm.models.likelihood.means import MainEffects
-from big_trcm.models.likelihood.posterior import SETTLED, Posterior, sample_posterior
-from big_trcm.models.likelihood.problem import Problem
+from big_trcm.linalg.operators import LowRankPlusDiagonal
+from big_trcm.models.assembly import Side
+from big_trcm.models.likelihood.posterior import check_chain
+from big_trcm.models.likelihood.structures import Structure
+from big_trcm.models.penalized.estimates import Maximum, Sampled
 from big_trcm.models.penalized.matrix import Matrix
-from big_trcm.models.penalized.methods import Maximizer, Plan
 from big_trcm.models.penalized.recipe import Recipe
-from big_trcm.models.penalized.window import Window
+from big_trcm.models.request import Request
 
-_ENOUGH_HELD = 2000
-_MOST_REHEARSALS = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Maximum:
-    """A matrix fitted by maximizing. Its blocks are in the units and numbering of the problem."""
-
-    matrix: Matrix
-    recipe: Recipe
-    found: Parameters
-    misses: np.ndarray
-    plan: Plan
-    maximizer: Maximizer
-
-    @classmethod
-    def of(
-        cls, engine: Engine, matrix: Matrix, recipe: Recipe, rtol: float, max_iter: int
-    ) -> "Maximum":
-        plan = Plan.chosen(engine, matrix.problem, recipe)
-        maximizer = Maximizer(engine, rtol, max_iter, recipe.seed)
-        found, chosen = plan.fit(maximizer, matrix.problem), plan.structures
-        settled = replace(recipe, structures=chosen, penalty=chosen[0].penalty)
-        return cls(matrix, settled, found, plan.misses, plan, maximizer)
-
-    def fills(self) -> RowBlocks:
-        problem = self.matrix.problem
-        return self.maximizer.filled(problem, self.found) if problem.n_gaps else problem.blocks
-
-    def spreads(self) -> RowBlocks:
-        """Standard errors, from repeating the fit in memory with fresh cells hidden."""
-        engine, seed = self.maximizer.engine, self.recipe.seed
-        values, local = self.matrix.problem.gathered(engine), engine.on_driver()
-        maximizer, missing = replace(self.maximizer, engine=local), np.isnan(values)
-
-        def filling(gappy: np.ndarray, found: Parameters) -> tuple[Filling, np.ndarray]:
-            problem = Problem.in_memory(gappy)
-            filled = problem.completed(maximizer.filled(problem, found)).gathered(local)
-            return Filling(filled - sum(found.mean), np.isnan(gappy), *found.factors), filled
-
-        trials, n_held = [], 0
-        while missing.any() and n_held < _ENOUGH_HELD and len(trials) < _MOST_REHEARSALS:
-            held = hold_out(missing, seed + 1 + len(trials))
-            gappy = np.where(held, np.nan, values)
-            trial, filled = filling(gappy, self.plan.fit(maximizer, Problem.in_memory(gappy)))
-            trials.append((trial, np.where(held, filled - values, np.nan)))
-            n_held += held.sum()
-        std = standard_errors(filling(values, self.found)[0], trials, seed) if trials else values
-        return Problem.in_memory(std).blocks
+_MOST_CELLS_WITH_ERRORS = 2**23
+_FEWEST_SWEEPS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Sampled:
-    """The same by Gibbs sampling. ``found`` holds posterior means."""
+class PenalizedFit:
+    """An estimate for the matrix that ``layout`` makes of the data, with its long side as rows."""
 
-    matrix: Matrix
-    recipe: Recipe
-    found: Parameters
-    misses: np.ndarray
-    posterior: Posterior
-    #: What makes the posterior's standard deviations hold on the window's held-out cells.
-    multiple: float
+    estimate: Maximum | Sampled
+    layout: Layout
 
-    @classmethod
-    def of(
-        cls, engine: Engine, matrix: Matrix, recipe: Recipe, n_sweeps: int, n_kept: int
-    ) -> "Sampled":
-        def run(problem: Problem, n_kept: int) -> Posterior:
-            structures, burn_in = recipe.structures, n_sweeps // 4
-            axes = tuple(axis for axis, each in enumerate(structures) if each.name != "identity")
-            chain = {"n_draws": n_sweeps - burn_in, "burn_in": burn_in, "n_kept": n_kept}
-            return sample_posterior(
-                engine, problem, structures, MainEffects(axes), seed=recipe.seed, **chain
+    @property
+    def seed(self) -> int:
+        return self.estimate.recipe.seed
+
+    @property
+    def n_gaps(self) -> int:
+        return self.estimate.matrix.problem.n_gaps
+
+    @property
+    def n_iter(self) -> int:
+        return self.estimate.found.n_iter
+
+    @property
+    def shortfall(self) -> float | None:
+        return self.estimate.found.shortfall
+
+    @property
+    def validation_rmse(self) -> float:
+        misses, unit = self.estimate.misses, self.estimate.matrix.problem.unit
+        return float(unit * np.sqrt(np.mean(misses**2))) if len(misses) else math.nan
+
+    def sides(self, layout: Layout) -> tuple[Side, Side]:
+        """The side of the data's rows, then that of its columns."""
+        estimate = self.estimate
+        long, short = estimate.matrix.sides(estimate.found, estimate.recipe.structures)
+        return (long, short) if layout == self.layout else (short, long)
+
+    def settings(self) -> dict[str, Any]:
+        recipe, found = self.estimate.recipe, self.estimate.found
+        ranks = [
+            factor.loadings.shape[1]
+            for factor, each in zip(found.factors, recipe.structures, strict=True)
+            if isinstance(factor, LowRankPlusDiagonal)
+            and (each.name == "factor" or found.approximate)
+        ]
+        return {
+            "penalty": recipe.penalty,
+            "ridge": None,
+            "n_neighbors": None,
+            "rank": max(ranks, default=None),
+            "approximate": found.approximate,
+        }
+
+
+def fit_penalized(
+    engine: Engine,
+    x: Labelled,
+    layout: Layout,
+    request: Request,
+    rtol: float,
+    max_iter: int,
+    *,
+    std: bool = False,
+    n_draws: int | None = None,
+) -> PenalizedFit | None:
+    """None if the request is one for the fit over patches.
+
+    This route takes the named methods, any "l1" structure, and the closed form: "l2" on both
+    sides of complete data, or with a rank.
+    """
+    names = ["auto" if len(side) > 1 else side[0] for side in (request.rows, request.columns)]
+    needed = request.method != "auto" or "l1" in names
+    if not needed and names != ["l2", "l2"]:
+        return None
+    wide = layout.matrix_shape[1] > layout.matrix_shape[0]
+    tall, asked = layout.transposed if wide else layout, _asked(x, layout, request, names)
+    asked = asked[::-1] if wide else asked
+    recipe = Recipe.of(request.method, asked, tall.matrix_shape, request.penalty, request.seed)
+    if recipe.method == "gibbs":
+        _check_sampler(tall, recipe, max_iter, n_draws)
+    if needed := needed or request.rank is not None:
+        _check_errors(tall, std)
+
+    engine.check_scratch(math.prod(x.shape) * x.dtype.itemsize)
+    blocks = row_blocks(engine, x.values, tall, x.dtype)
+    found = survey(engine, blocks)
+    if not needed and (_has_gaps(found) or not _varies(found)):
+        return None
+    _check_time_points(found, recipe)
+    matrix = Matrix.of(engine, blocks, found)
+    if recipe.method == "gibbs":
+        return PenalizedFit(Sampled.of(engine, matrix, recipe, max_iter, n_draws or 0), tall)
+    return PenalizedFit(Maximum.of(engine, matrix, recipe, rtol, max_iter), tall)
+
+
+def _asked(
+    x: Labelled, layout: Layout, request: Request, names: list[str]
+) -> tuple[Structure, ...]:
+    request.depths(x, layout)  # Checks the order and the runs.
+    request.check_rank(layout.matrix_shape)
+    return tuple(
+        Structure(
+            name,
+            rank=request.rank if name == "factor" or names == ["l2", "l2"] else None,
+            order=request.order,
+            runs=checked_runs(x, axes, request.runs) if name == "autoregressive" else None,
+            shrunk=True,
+        )
+        for name, axes in zip(names, (layout.row_axes, layout.column_axes), strict=True)
+    )
+
+
+def _has_gaps(found: Survey) -> bool:
+    """Outside the lines that are wholly empty."""
+    n_cells = np.count_nonzero(found.row_counts) * np.count_nonzero(found.column_counts)
+    return bool(found.column_counts.sum() < n_cells)
+
+
+def _varies(found: Survey) -> bool:
+    n_lines = min(np.count_nonzero(found.row_counts), np.count_nonzero(found.column_counts))
+    return n_lines > 1 and found.lowest.min() < found.highest.max()
+
+
+def _check_sampler(layout: Layout, recipe: Recipe, max_iter: int, n_draws: int | None) -> None:
+    check_chain(layout.matrix_shape, [each.name for each in recipe.structures])
+    least = max(_FEWEST_SWEEPS, 2 * (n_draws or 0))
+    if max_iter < least:
+        raise ValueError(
+            f"max_iter={max_iter} is the number of sweeps of the Gibbs sampler, which needs "
+            f"{_FEWEST_SWEEPS}, and two for each draw. Raise it to at least {least}."
+        )
+
+
+def _check_errors(layout: Layout, std: bool) -> None:
+    if std and math.prod(layout.shape) > _MOST_CELLS_WITH_ERRORS:
+        raise ValueError(
+            f"With 'l1' or a named method, std=True works in memory, on up to "
+            f"{_MOST_CELLS_WITH_ERRORS:,} cells, but the data has {math.prod(layout.shape):,}. "
+            "The default method gives error bars for any size."
+        )
+
+
+def _check_time_points(found: Survey, recipe: Recipe) -> None:
+    for counts, each in zip(
+        (found.row_counts, found.column_counts), recipe.structures, strict=True
+    ):
+        if each.name == "autoregressive" and not counts.all():
+            raise ValueError(
+                f"{np.count_nonzero(counts == 0):,} time points have no data, and only the default "
+                "method without 'l1' fills those. Use that, or leave the other side 'auto'."
             )
-
-        window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
-        trial = run(Problem.in_memory(window.values), 0)
-        held = window.held.take(trial.gaps)
-        misses = window.truth - trial.fills[held]
-        scale = calibrate(np.log(trial.std[held]), np.zeros((len(misses), 1)), misses, 1.0)
-        posterior = run(matrix.problem, n_kept)
-        shortfall = posterior.r_hat - 1 if posterior.r_hat > SETTLED else None
-        found = replace(posterior.parameters, shortfall=shortfall)
-        return cls(matrix, recipe, found, misses, posterior, float(np.exp(scale.offset)))
-
-    def fills(self) -> RowBlocks:
-        return self.in_gaps(self.posterior.fills)
-
-    def spreads(self) -> RowBlocks:
-        return self.in_gaps(self.multiple * self.posterior.std)
-
-    def in_gaps(self, values: np.ndarray) -> RowBlocks:
-        matrix = np.zeros(self.matrix.problem.shape)
-        matrix.ravel()[self.posterior.gaps] = values
-        return Problem.in_memory(matrix).blocks

@@ -17,7 +17,7 @@ from big_trcm.models.likelihood.structures import Structure
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """``problem`` has the rows and the columns of ``source``, numbered in ``kept``, that have any data."""
+    """``problem`` has those rows and columns of ``source`` that have data, as ``kept`` lists."""
 
     problem: Problem
     source: RowBlocks
@@ -53,7 +53,7 @@ class Matrix:
                     factor = times(factor, problem.unit**2)
             mean = np.full(size, np.nan)
             mean[kept] = values
-            sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size)))
+            sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size), None))
         return sides[0], sides[1]
 
     def with_gaps_from(self, engine: Engine, values: RowBlocks, *, are_spreads: bool) -> RowBlocks:

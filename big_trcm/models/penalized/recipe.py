@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 
 from big_trcm.models.likelihood.structures import POWERS, Structure
 
-METHODS = ("marginal_em", "one_step", "ecm", "gibbs")
-
 _LONGEST_SAMPLED = 1024
 
 
@@ -24,7 +22,7 @@ class Recipe:
     def of(
         cls,
         method: str,
-        asked: tuple[Structure, Structure],
+        asked: tuple[Structure, ...],
         shape: tuple[int, int],
         penalty: float | None,
         seed: int,
@@ -50,11 +48,6 @@ class Recipe:
         structures = tuple(replace(each, name=n) for each, n in zip(asked, names, strict=True))
         free = method == "one_step" and given == ["auto", "auto"]
         return cls("one_step" if method == "auto" else method, structures, penalty, free, seed)
-
-
-def check_method(method: str) -> None:
-    if not isinstance(method, str) or method not in ("auto", *METHODS):
-        raise ValueError(f"method={method!r} is unknown; choose 'auto' or one of {METHODS}.")
 
 
 def _marginal(given: list[str]) -> list[str]:

@@ -1,0 +1,115 @@
+"""Parameters, fills and error bars: at the maximum of the likelihood, or over its posterior."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from big_trcm.data.holdout import hold_out
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
+from big_trcm.models.error_bars.calibration import calibrate, standard_errors
+from big_trcm.models.error_bars.evidence import Filling
+from big_trcm.models.likelihood.flipflop import Parameters
+from big_trcm.models.likelihood.means import MainEffects
+from big_trcm.models.likelihood.posterior import SETTLED, Posterior, sample_posterior
+from big_trcm.models.likelihood.problem import Problem
+from big_trcm.models.penalized.matrix import Matrix
+from big_trcm.models.penalized.methods import Maximizer, Plan
+from big_trcm.models.penalized.recipe import Recipe
+from big_trcm.models.penalized.window import Window
+
+_ENOUGH_HELD = 2000
+_MOST_REHEARSALS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    """A matrix fitted by maximizing. Its blocks are in the units and numbering of the problem."""
+
+    matrix: Matrix
+    recipe: Recipe
+    found: Parameters
+    misses: np.ndarray
+    plan: Plan
+    maximizer: Maximizer
+
+    @classmethod
+    def of(
+        cls, engine: Engine, matrix: Matrix, recipe: Recipe, rtol: float, max_iter: int
+    ) -> "Maximum":
+        plan = Plan.chosen(engine, matrix.problem, recipe)
+        maximizer = Maximizer(engine, rtol, max_iter, recipe.seed)
+        found, chosen = plan.fit(maximizer, matrix.problem), plan.structures
+        settled = replace(recipe, structures=chosen, penalty=chosen[0].penalty)
+        return cls(matrix, settled, found, plan.misses, plan, maximizer)
+
+    def fills(self) -> RowBlocks:
+        problem = self.matrix.problem
+        return self.maximizer.filled(problem, self.found) if problem.n_gaps else problem.blocks
+
+    def spreads(self) -> RowBlocks:
+        """Standard errors, from repeating the fit in memory with fresh cells hidden."""
+        engine, seed = self.maximizer.engine, self.recipe.seed
+        values, local = self.matrix.problem.gathered(engine), engine.on_driver()
+        maximizer, missing = replace(self.maximizer, engine=local), np.isnan(values)
+
+        def filling(gappy: np.ndarray, found: Parameters) -> tuple[Filling, np.ndarray]:
+            problem = Problem.in_memory(gappy)
+            filled = problem.completed(maximizer.filled(problem, found)).gathered(local)
+            return Filling(filled - sum(found.mean), np.isnan(gappy), *found.factors), filled
+
+        trials, n_held = [], 0
+        while missing.any() and n_held < _ENOUGH_HELD and len(trials) < _MOST_REHEARSALS:
+            held = hold_out(missing, seed + 1 + len(trials))
+            gappy = np.where(held, np.nan, values)
+            trial, filled = filling(gappy, self.plan.fit(maximizer, Problem.in_memory(gappy)))
+            trials.append((trial, np.where(held, filled - values, np.nan)))
+            n_held += held.sum()
+        std = standard_errors(filling(values, self.found)[0], trials, seed) if trials else values
+        return Problem.in_memory(std).blocks
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """The same by Gibbs sampling. ``found`` holds posterior means."""
+
+    matrix: Matrix
+    recipe: Recipe
+    found: Parameters
+    misses: np.ndarray
+    posterior: Posterior
+    #: What makes the posterior's standard deviations hold on the window's held-out cells.
+    multiple: float
+
+    @classmethod
+    def of(
+        cls, engine: Engine, matrix: Matrix, recipe: Recipe, n_sweeps: int, n_kept: int
+    ) -> "Sampled":
+        def run(problem: Problem, n_kept: int) -> Posterior:
+            structures, burn_in = recipe.structures, n_sweeps // 4
+            axes = tuple(axis for axis, each in enumerate(structures) if each.name != "identity")
+            chain = {"n_draws": n_sweeps - burn_in, "burn_in": burn_in, "n_kept": n_kept}
+            return sample_posterior(
+                engine, problem, structures, MainEffects(axes), seed=recipe.seed, **chain
+            )
+
+        window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
+        trial = run(Problem.in_memory(window.values), 0)
+        held = window.held.take(trial.gaps)
+        misses = window.truth - trial.fills[held]
+        scale = calibrate(np.log(trial.std[held]), np.zeros((len(misses), 1)), misses, 1.0)
+        posterior = run(matrix.problem, n_kept)
+        shortfall = posterior.r_hat - 1 if posterior.r_hat > SETTLED else None
+        found = replace(posterior.parameters, shortfall=shortfall)
+        return cls(matrix, recipe, found, misses, posterior, float(np.exp(scale.offset)))
+
+    def fills(self) -> RowBlocks:
+        return self.in_gaps(self.posterior.fills)
+
+    def spreads(self) -> RowBlocks:
+        return self.in_gaps(self.multiple * self.posterior.std)
+
+    def in_gaps(self, values: np.ndarray) -> RowBlocks:
+        matrix = np.zeros(self.matrix.problem.shape)
+        matrix.ravel()[self.posterior.gaps] = values
+        return Problem.in_memory(matrix).blocks
