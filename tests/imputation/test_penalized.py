@@ -56,12 +56,14 @@ def test_marginal_em_agrees_with_the_fit_over_patches(truth):
     assert_allclose(named.filled, bt.impute(x, **options).filled, atol=0.01)
 
 
-def test_ecm_by_draws_is_close_to_exact_ecm(truth, monkeypatch):
-    x, options = hide(truth), {"method": "ecm", "rows": "l1", "columns": "l1", "penalty": 3.0}
+@pytest.mark.parametrize("structure", ["l1", "l2"])
+def test_ecm_out_of_core_is_nearly_as_good_as_exact_ecm(structure, truth, monkeypatch):
+    x, options = hide(truth), {"method": "ecm", "rows": structure, "columns": structure, "penalty": 3.0}
     exact = bt.impute(x, **options)
     monkeypatch.setattr("big_trcm.models.likelihood.expectation._LARGEST_IN_MEMORY", 0)
     drawn = bt.impute(x, **options)
-    assert 0 < rmse(drawn.filled, exact.filled, x) < 0.4 * rmse(exact.filled, truth, x)
+    assert rmse(drawn.filled, exact.filled, x) > 0
+    assert rmse(drawn.filled, truth, x) < 1.25 * rmse(exact.filled, truth, x)
 
 
 def test_labels_empty_lines_and_a_store(truth, tmp_path, scheduler):

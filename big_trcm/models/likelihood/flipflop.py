@@ -16,15 +16,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.linalg.roots import whitening
 from big_trcm.models.change import relative_change
-from big_trcm.models.likelihood.expectation import (
-    Expected,
-    expect_axis,
-    expect_by_draw,
-    expect_rows,
-    gathered,
-    has_corrections,
-    has_independent_rows,
-)
+from big_trcm.models.likelihood.expectation import EStep, Expected, fits_in_memory, gathered
 from big_trcm.models.likelihood.lines import Lines
 from big_trcm.models.likelihood.means import MeanModel, Terms
 from big_trcm.models.likelihood.problem import Problem
@@ -66,16 +58,16 @@ def flipflop(
     An approximate "l1" factor gets one sweep, as more would not bring it to a maximum.
     The E step turns to draws when more than ``most_exact`` gaps depend on each other.
     """
-    if has_corrections(problem, structures):
+    if fits_in_memory(problem, structures):
         problem, engine = gathered(engine, problem), engine.on_driver()
+    rng = np.random.default_rng([seed, 4])
+    e_step = EStep(engine, problem, structures, rtol / 10, most_exact, rng)
     start = start or Parameters((), tuple(map(Identity, problem.shape)))
     state, expected = replace(start, factors=balanced(start.factors, structures)), None
     lowest, idle = math.inf, 0
     for n_iter in range(1, max_iter + 1):
         before = state.factors
-        state, expected = _sweep(
-            engine, problem, structures, mean_model, state, expected, rtol, seed, most_exact
-        )
+        state, expected = _sweep(e_step, mean_model, state, expected, rtol, seed)
         if state.approximate and not problem.n_gaps and "l2" not in {s.name for s in structures}:
             return replace(state, n_iter=n_iter)
         change = relative_change(before, state.factors)
@@ -110,43 +102,30 @@ def times(factor: Covariance, multiple: float) -> Covariance:
 
 
 def _sweep(
-    engine: Engine,
-    problem: Problem,
-    structures: Sequence[Structure],
+    e_step: EStep,
     mean_model: MeanModel,
     state: Parameters,
     expected: Expected | None,
     rtol: float,
     seed: int,
-    most_exact: int,
 ) -> tuple[Parameters, Expected | None]:
-    mean, factors, approximate = state.mean, list(state.factors), False
+    engine, structures = e_step.engine, e_step.structures
+    mean, factors, approximate, exact = state.mean, list(state.factors), False, True
     penalized = any(each.name in POWERS for each in structures)
-    in_memory, solver_rtol = has_corrections(problem, structures), rtol / 10
-    by_rows = has_independent_rows(problem, structures)
     axes = [axis for axis, each in enumerate(structures) if each.name != "identity"]
     white: RowBlocks | None = None
     for axis in axes:
-        if by_rows:
-            expected = expect_rows(engine, problem, mean, factors[1])
-        elif in_memory:
-            expected = expect_axis(
-                problem, mean, factors, axis, expected, solver_rtol, seed, most_exact
-            )
-        elif axis == axes[0] and problem.n_gaps:
-            expected = expect_by_draw(engine, problem, mean, factors, solver_rtol, seed)
-        expected = expected or Expected(problem)
-        if in_memory or axis == axes[0]:
+        before, expected = expected, e_step(mean, factors, axis, expected)
+        if axis == axes[0] or expected is not before:
             mean, white = mean_model.fit(engine, expected.problem.blocks, factors), None
         blocks = expected.problem.residuals(mean)
         if axis:
             blocks = white = white or apply_along_rows(engine, blocks, whitening(factors[0]))
-        lines = Lines(engine, blocks, factors, axis, expected.correction)
+        lines = Lines(engine, blocks, factors, axis, expected.correction, expected.spread)
         estimate = structures[axis].estimate(lines, factors[axis], rtol, seed)
-        factors[axis], approximate = estimate.factor, approximate or estimate.approximate
+        factors[axis] = factor = estimate.factor
+        approximate, exact = approximate or estimate.approximate, exact and expected.exact
         # A free factor beside a penalized one would take all the scale, and void the penalty.
         if penalized and structures[axis].name not in POWERS:
-            size = factors[axis].size
-            factors[axis] = times(factors[axis], np.exp(-factors[axis].log_determinant() / size))
-    exact = expected is None or expected.exact
+            factors[axis] = times(factor, np.exp(-factor.log_determinant() / factor.size))
     return Parameters(mean, balanced(factors, structures), approximate, exact), expected

@@ -31,8 +31,10 @@ class Lines:
     blocks: RowBlocks
     factors: Sequence[Covariance]
     axis: int
-    #: What the uncertainty of filled gaps adds to the matrix times its transpose.
+    #: What the uncertainty of filled gaps adds to the matrix times its transpose. A spectral
+    #: estimate gets it as a multiple of the identity, ``spread``.
     correction: np.ndarray | None = None
+    spread: float = 0.0
 
     @property
     def size(self) -> int:

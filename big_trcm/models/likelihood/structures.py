@@ -62,14 +62,19 @@ class Structure:
                 return Estimate(self._autoregressive(lines))
             case "factor":
                 return Estimate(self._factor(lines, previous))
-            case "l2" if lines.correction is not None or size <= min(n_samples, LONGEST_DENSE):
+            case "l2" if lines.correction is not None or not self.is_spectral(size, n_samples):
                 return Estimate(l2_from_moments(lines.moments(), n_samples, self.penalty))
             case "l2":
                 spectrum = Spectrum.of(lines.engine, lines.by_line(), self.rank, seed)
-                variances = lifted_variances(spectrum.levels / n_samples, n_samples, self.penalty)
+                levels = (spectrum.levels + lines.spread) / n_samples
+                variances = lifted_variances(levels, n_samples, self.penalty)
                 factor = with_floor(spectrum.u, variances, spectrum.n_discarded)
-                return Estimate(factor, approximate=spectrum.n_discarded > 0)
+                return Estimate(factor, approximate=bool(spectrum.n_discarded or lines.spread))
         return self._l1(lines, previous, rtol / 10, seed)
+
+    def is_spectral(self, size: int, n_samples: int) -> bool:
+        """Whether, but for a dense correction, the estimate comes from the samples' SVD."""
+        return self.name == "l2" and size > min(n_samples, LONGEST_DENSE)
 
     def cost(self, factor: Covariance) -> float:
         """What the penalty takes from the log likelihood."""
