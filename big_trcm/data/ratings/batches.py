@@ -26,7 +26,7 @@ class Ids:
             return cls(*pd.factorize(ids))
         present = np.zeros(ids.max() + 1, bool)
         present[ids] = True
-        return cls((np.cumsum(present, dtype=np.int32) - 1)[ids], np.flatnonzero(present))
+        return cls((np.cumsum(present) - 1).take(ids), np.flatnonzero(present))
 
 
 @dataclass(frozen=True, eq=False)

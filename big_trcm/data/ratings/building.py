@@ -129,12 +129,12 @@ def _deal(
         fields["times"] = times.astype(packing.types["times"])
     # Narrow integers are sorted in linear time.
     numbers = np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges)))
-    homes = np.repeat(numbers, np.diff(edges))[fields["lines"]]
+    homes = np.repeat(numbers, np.diff(edges)).take(fields["lines"])
     order = np.argsort(homes, kind="stable")
     records = np.empty(len(order), [("lines", np.int32), *packing.types.items()])
     for name, field in fields.items():
-        records[name] = field[order]
-    return shelf.put(records), np.append(np.searchsorted(homes[order], numbers), len(order))
+        records[name] = field.take(order)
+    return shelf.put(records), np.append(np.searchsorted(homes.take(order), numbers), len(order))
 
 
 def _runs(piles: list[tuple[Kept, np.ndarray]], k: int) -> list[Kept]:
@@ -152,10 +152,10 @@ def _sort(
     fields: dict[str, Any] = {
         name: np.concatenate([run[name] for run in loaded]) for name in loaded[0].dtype.names
     }
-    keys = (fields.pop("lines").astype(np.int64) - lines.start) * packing.n_short
+    keys = np.subtract(fields.pop("lines"), lines.start, dtype=np.int64)
+    keys *= packing.n_short
     keys += fields["indices"]
-    order = _sorting_order(keys)
-    ordered = keys[order]
+    order, ordered = _sorted(keys)
     if (repeated := ordered[1:] == ordered[:-1]).any():
         if duplicates == "error":
             line, index = divmod(int(ordered[repeated.argmax()]), packing.n_short)
@@ -163,15 +163,20 @@ def _sort(
         order = _settle(keys, fields, np.flatnonzero(np.append(True, ~repeated)), duplicates)
         ordered = keys[order]
     indptr = np.searchsorted(ordered, np.arange(len(lines) + 1) * packing.n_short)
-    return write(Partition(indptr, **{name: field[order] for name, field in fields.items()}))
+    return write(Partition(indptr, **{name: field.take(order) for name, field in fields.items()}))
 
 
-def _sorting_order(keys: np.ndarray) -> np.ndarray:
-    # Where each key has room to carry its position, sorting is three times as fast as `argsort`.
+def _sorted(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts the keys, and the keys in that order."""
     bits = len(keys).bit_length()
     if int(keys.max()).bit_length() + bits > 63:
-        return np.argsort(keys)
-    return np.sort(keys << bits | np.arange(len(keys))) & (2**bits - 1)
+        order = np.argsort(keys)
+        return order, keys[order]
+    # Where each key has room to carry its position, sorting is three times as fast as `argsort`.
+    tagged = keys << bits
+    tagged |= np.arange(len(keys), dtype=np.int32)
+    tagged.sort()
+    return tagged & (2**bits - 1), np.right_shift(tagged, bits, out=tagged)
 
 
 def _settle(

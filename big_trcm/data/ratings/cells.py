@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from big_trcm.data.ratings.batches import Ids
+from big_trcm.data.ratings.partition import narrowest
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _YEAR_LAST = (
@@ -107,7 +108,7 @@ class Cells:
         self.refuse(~np.asarray(pc.match_substring_regex(texts, _NUMBER)), problem)
         numbers = texts.cast(pa.float64()).to_numpy()
         self.refuse(~np.isfinite(numbers), problem)
-        return numbers[self.codes]
+        return narrowest(numbers, ("int8", "float32", "float64")).take(self.codes)
 
     def times(self, spelling: Spelling) -> np.ndarray:
         """Numbers if the first cell is one, and else dates, in UTC if they name a zone."""

@@ -23,7 +23,7 @@ from big_trcm.data.ratings.files import File
 #: Less text than this is parsed sooner than a kernel is loaded.
 WORTH_COMPILING = 2**20
 
-_STRIDE = 2**22
+_STRIDE = 2**20
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,8 +107,8 @@ def narrowest(values: np.ndarray, types: tuple[str, ...]) -> np.ndarray:
     """The values in the first of ``types`` that holds them exactly, or else in the last."""
     with np.errstate(over="ignore", invalid="ignore"):
         for dtype in types[:-1]:
-            if np.array_equal(narrow := values.astype(dtype, copy=False), values):
-                return narrow
+            if values.dtype == dtype or np.array_equal(values.astype(dtype), values):
+                return values.astype(dtype, copy=False)
     return values.astype(types[-1], copy=False)
 
 

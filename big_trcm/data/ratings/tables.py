@@ -154,6 +154,8 @@ def _batch(series: dict[str, pd.Series], spelling: Spelling) -> Batch:
 
 
 def _ids(series: pd.Series, role: str) -> Ids:
+    if series.dtype in (np.int32, np.int64):
+        return Ids.of(series.to_numpy(np.int64))
     codes, uniques = series.factorize()
     distinct = np.asarray(uniques)
     kind = pd.api.types.infer_dtype(distinct)

@@ -24,7 +24,7 @@ class Counts:
 
     def __add__(self, other: "Counts") -> "Counts":
         ids = np.concatenate([_like(self.ids, other.ids), _like(other.ids, self.ids)])
-        order = np.argsort(ids, kind="stable")
+        order = _sorting_order(ids)
         ids, counts = ids[order], np.concatenate([self.counts, other.counts])[order]
         starts = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
         return Counts(ids[starts], np.add.reduceat(counts, starts))
@@ -51,7 +51,7 @@ class KeptIds:
         if isinstance(distinct[0], str) and not isinstance(everyone[0], str):
             distinct = _whole_numbers(distinct)
         places = np.searchsorted(everyone, _like(distinct, everyone))
-        return places.astype(np.int32)[load(self.codes)]
+        return places.astype(np.int32).take(load(self.codes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +115,7 @@ def _coarsest(times: np.ndarray) -> np.ndarray:
 
 
 def _keep_ids(ids: Ids, shelf: Shelf) -> tuple[KeptIds, Counts]:
-    order = np.argsort(ids.distinct)
+    order = _sorting_order(ids.distinct)
     rank = np.empty(len(order), np.min_scalar_type(len(order)))
     rank[order] = np.arange(len(order))
     distinct = ids.distinct[order]
@@ -126,7 +126,14 @@ def _keep_ids(ids: Ids, shelf: Shelf) -> tuple[KeptIds, Counts]:
     else:
         kept = shelf.put(distinct)
     counts = np.bincount(ids.codes, minlength=len(order))[order]
-    return KeptIds(shelf.put(rank[ids.codes]), kept), Counts(distinct, counts)
+    return KeptIds(shelf.put(rank.take(ids.codes)), kept), Counts(distinct, counts)
+
+
+def _sorting_order(ids: np.ndarray) -> np.ndarray:
+    if ids.dtype != object:
+        return np.argsort(ids, kind="stable")
+    # Python sorts strings several times as fast as numpy sorts objects.
+    return np.array(sorted(range(len(ids)), key=ids.tolist().__getitem__))
 
 
 def _objects(text: np.ndarray) -> np.ndarray:

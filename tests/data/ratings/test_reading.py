@@ -139,7 +139,7 @@ def test_positions_past_32_bits():
     assert ratings.to_frame().values.tolist() == [[480_188, 0, 1], [480_188, 17_769, 2]]
     edges = building.partition_edges(np.full(4096, 2**20, np.int32))
     np.testing.assert_array_equal(edges, np.arange(4097))
-    np.testing.assert_array_equal(building._sorting_order(np.array([2**62, 0, 2**61])), [1, 2, 0])
+    np.testing.assert_array_equal(building._sorted(np.array([2**62, 0, 2**61]))[0], [1, 2, 0])
 
 
 def test_a_store_reopens_and_is_protected(scheduler, table, tmp_path, small_pieces, assert_holds):
