@@ -27,6 +27,7 @@ class CellError(Exception):
 def plain_integers(texts: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
     """The integers that the texts spell, or None unless each is written as Python writes it."""
     try:
+        texts[:100].cast(pa.int64())  # Arrow goes on, slowly, after a failure.
         integers = texts.cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         return None
