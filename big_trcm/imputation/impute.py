@@ -134,7 +134,7 @@ def impute(
     method : {"auto", "marginal_em", "one_step", "ecm", "gibbs"}
         "auto" is the most accurate and the fastest. The others are those of Allen and Tibshirani:
         penalized EM for one side; a fit to the marginal fills, then one conditional mean;
-        multi-cycle ECM; and the blocked Gibbs sampler, which makes ``max_iter`` sweeps.
+        multi-cycle ECM; and the blocked Gibbs sampler, with four sweeps an iteration.
     rows, columns : str
         The structure of the covariance between rows, and between columns: "auto", "identity",
         "diagonal", "l2", "l1", "neighbors", "factor", or "autoregressive", which is for an

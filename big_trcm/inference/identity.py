@@ -125,7 +125,8 @@ def identity_test(
         side,
         float(np.mean(evidence <= evidence[0])),
         dict(zip(statistics, tails[:, 0].tolist(), strict=True)),
-        *lines.shape,
+        size,
+        lines.shape[1],
         int(n_simulations),
         engine.n_passes,
     ).read_from(data.sources)

@@ -62,8 +62,9 @@ def fit_trcm(
     check_stopping(rtol, max_iter)
     if isinstance(x, Ratings):
         unused = {"penalty": penalty, "ridge": ridge, "n_neighbors": n_neighbors, "order": order}
-        unused |= {"method": method, "dim": dim, "variable": variable, "runs": runs}
-        refuse_dense_options(rows, columns, **unused)
+        refuse_dense_options(
+            rows, columns, **unused, method=method, dim=dim, variable=variable, runs=runs
+        )
         with Engine(memory, scratch, progress) as engine:
             rated = fit_ratings(engine, x, rank, seed, rtol, max_iter)
             return model_of_ratings(engine, rated, x, seed, rtol)

@@ -58,7 +58,10 @@ def test_marginal_em_agrees_with_the_fit_over_patches(truth):
 
 @pytest.mark.parametrize("structure", ["l1", "l2"])
 def test_ecm_out_of_core_is_nearly_as_good_as_exact_ecm(structure, truth, monkeypatch):
-    x, options = hide(truth), {"method": "ecm", "rows": structure, "columns": structure, "penalty": 3.0}
+    x, options = (
+        hide(truth),
+        {"method": "ecm", "rows": structure, "columns": structure, "penalty": 3.0},
+    )
     exact = bt.impute(x, **options)
     monkeypatch.setattr("big_trcm.models.likelihood.expectation._LARGEST_IN_MEMORY", 0)
     drawn = bt.impute(x, **options)

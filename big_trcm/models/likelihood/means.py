@@ -63,6 +63,6 @@ def _margins(
     cells = (row_weights @ block).reshape([len(each) for each in weights])
     margins = [block @ cell_weights]
     for axis, size in enumerate(cells.shape):
-        others = functools.reduce(np.kron, [*weights[:axis], *weights[axis + 1 :]], np.ones(1))
+        others = functools.reduce(np.kron, [np.ones(1), *weights[:axis], *weights[axis + 1 :]])
         margins.append(np.moveaxis(cells, axis, 0).reshape(size, -1) @ others)
     return margins

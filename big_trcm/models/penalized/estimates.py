@@ -1,5 +1,6 @@
 """Parameters, fills and error bars: at the maximum of the likelihood, or over its posterior."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from big_trcm.models.penalized.window import Window
 
 _ENOUGH_HELD = 2000
 _MOST_REHEARSALS = 4
+_SWEEPS_PER_ITERATION = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,8 @@ class Maximum:
             filled = problem.completed(maximizer.filled(problem, found)).gathered(local)
             return Filling(filled - sum(found.mean), np.isnan(gappy), *found.factors), filled
 
-        trials, n_held = [], 0
+        trials: list[tuple[Filling, np.ndarray]] = []
+        n_held = 0
         while missing.any() and n_held < _ENOUGH_HELD and len(trials) < _MOST_REHEARSALS:
             held = hold_out(missing, seed + 1 + len(trials))
             gappy = np.where(held, np.nan, values)
@@ -83,24 +86,30 @@ class Sampled:
 
     @classmethod
     def of(
-        cls, engine: Engine, matrix: Matrix, recipe: Recipe, n_sweeps: int, n_kept: int
+        cls, engine: Engine, matrix: Matrix, recipe: Recipe, n_iter: int, n_kept: int
     ) -> "Sampled":
-        def run(problem: Problem, n_kept: int) -> Posterior:
+        def run(problem: Problem, n_sweeps: int, n_kept: int) -> Posterior:
             structures, burn_in = recipe.structures, n_sweeps // 4
             axes = tuple(axis for axis, each in enumerate(structures) if each.name != "identity")
-            chain = {"n_draws": n_sweeps - burn_in, "burn_in": burn_in, "n_kept": n_kept}
             return sample_posterior(
-                engine, problem, structures, MainEffects(axes), seed=recipe.seed, **chain
+                engine,
+                problem,
+                structures,
+                MainEffects(axes),
+                n_draws=n_sweeps - burn_in,
+                burn_in=burn_in,
+                seed=recipe.seed,
+                n_kept=n_kept,
             )
 
         window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
-        trial = run(Problem.in_memory(window.values), 0)
+        trial = run(Problem.in_memory(window.values), n_iter, 0)
         held = window.held.take(trial.gaps)
         misses = window.truth - trial.fills[held]
         scale = calibrate(np.log(trial.std[held]), np.zeros((len(misses), 1)), misses, 1.0)
-        posterior = run(matrix.problem, n_kept)
-        shortfall = posterior.r_hat - 1 if posterior.r_hat > SETTLED else None
-        found = replace(posterior.parameters, shortfall=shortfall)
+        posterior = run(matrix.problem, _SWEEPS_PER_ITERATION * n_iter, n_kept)
+        shortfall = math.inf if posterior.r_hat > SETTLED else None
+        found = replace(posterior.parameters, n_iter=n_iter, shortfall=shortfall)
         return cls(matrix, recipe, found, misses, posterior, float(np.exp(scale.offset)))
 
     def fills(self) -> RowBlocks:

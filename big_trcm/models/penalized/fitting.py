@@ -21,7 +21,7 @@ from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.request import Request
 
 _MOST_CELLS_WITH_ERRORS = 2**23
-_FEWEST_SWEEPS = 8
+_FEWEST_ITERATIONS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,16 +141,16 @@ def _has_gaps(found: Survey) -> bool:
 
 def _varies(found: Survey) -> bool:
     n_lines = min(np.count_nonzero(found.row_counts), np.count_nonzero(found.column_counts))
-    return n_lines > 1 and found.lowest.min() < found.highest.max()
+    return bool(n_lines > 1 and found.lowest.min() < found.highest.max())
 
 
 def _check_sampler(layout: Layout, recipe: Recipe, max_iter: int, n_draws: int | None) -> None:
     check_chain(layout.matrix_shape, [each.name for each in recipe.structures])
-    least = max(_FEWEST_SWEEPS, 2 * (n_draws or 0))
+    least = max(_FEWEST_ITERATIONS, n_draws or 0)
     if max_iter < least:
         raise ValueError(
-            f"max_iter={max_iter} is the number of sweeps of the Gibbs sampler, which needs "
-            f"{_FEWEST_SWEEPS}, and two for each draw. Raise it to at least {least}."
+            f"max_iter={max_iter} is the length of the Gibbs sampler's chain, which must be at "
+            f"least {_FEWEST_ITERATIONS}, and at least the number of draws. Raise it to {least}."
         )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from big_trcm.models.likelihood.structures import POWERS, Structure
 
-_LONGEST_SAMPLED = 1024
+_LONGEST_SAMPLED = 256
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,6 @@ _MOST_IN_A_GRAPH = 256
 _N_STRETCHES = 4
 _LEAST_GAIN = 1e-3
 _MOST_STEPS = 8
-_SOLVER = {"rtol": 1e-3, "max_iter": 500}
 
 #: Fits the window with these structures, starting from another fit if there is one.
 Fitter = Callable[[tuple[Structure, ...], Parameters | None], Parameters]
@@ -79,7 +78,8 @@ class Window:
         mean, gaps = sum(found.mean), np.flatnonzero(np.isnan(self.values))
         residuals = np.ascontiguousarray(np.nan_to_num(self.values - mean))
         if len(gaps):
-            residuals.ravel()[gaps] = solve_gaps(residuals, gaps, found.factors, **_SOLVER).value
+            solution = solve_gaps(residuals, gaps, found.factors, rtol=1e-3, max_iter=500)
+            residuals.ravel()[gaps] = solution.value
         return residuals + mean
 
     def choose(self, fit: Fitter, structures: Sequence[Structure], penalty: float | None) -> Trial:
