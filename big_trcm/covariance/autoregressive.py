@@ -111,11 +111,11 @@ def autoregressive_covariance(lags: LagMoments, order: int | None = None) -> Inv
 def fit_autoregression(lags: LagMoments, order: int | None = None) -> Autoregression:
     """The order is at most that of ``lags``."""
     partial = _burg(lags.products)
-    if order is not None:
-        return _with_best_variance(partial[:order], lags)[0]
-    fits = [_with_best_variance(partial[:count], lags) for count in range(len(partial) + 1)]
-    price = np.log(max(lags.counts.sum(), 2))
-    return min(fits, key=lambda fit: fit[1] + price * len(fit[0].partial))[0]
+    variances, deviances = _profile(partial, lags)
+    if order is None:
+        price = np.log(max(lags.counts.sum(), 2))
+        order = int(np.argmin(deviances + price * np.arange(len(deviances))))
+    return Autoregression(float(variances[min(order, len(partial))]), partial[:order])
 
 
 def _from_bands(
@@ -127,11 +127,15 @@ def _from_bands(
     for lag, band in enumerate(bands):
         padded[lag:, lag] = band
     products = np.zeros((width, width, width))
-    for depth in range(width):
-        entries = np.flatnonzero(depths == depth)
-        for back in range(depth + 1):
-            sums = padded[entries - back, : depth + 1 - back].sum(axis=0)
-            products[depth, back, back : depth + 1] = products[depth, back : depth + 1, back] = sums
+    entries = np.arange(len(depths))
+    by_depth = scipy.sparse.csc_array(
+        (np.ones(len(depths)), (depths, entries)), (width, len(depths))
+    )
+    for back in range(depths.max() + 1):
+        sums = by_depth[:, back:] @ padded[: len(depths) - back, : width - back]
+        products[:, back, back:] = products[:, back:, back] = sums
+    within = np.tri(width, dtype=bool)
+    products *= within[:, :, None] & within[:, None, :]
     return LagMoments(products, n_samples * np.bincount(depths, minlength=width), depths)
 
 
@@ -154,14 +158,12 @@ def _burg(products: np.ndarray) -> np.ndarray:
     return partial
 
 
-def _with_best_variance(partial: np.ndarray, lags: LagMoments) -> tuple[Autoregression, float]:
-    """The process, and −2 times its log likelihood up to a constant."""
-    order = len(partial)
-    filters = Autoregression(1.0, partial).filters()[np.minimum(range(len(lags.products)), order)]
-    products = lags.products[:, : order + 1, : order + 1]
-    counts = lags.counts
-    energy = np.einsum("di,dij,dj->", filters, products, filters)
-    least = _LEAST_INNOVATION * products[:, 0, 0].sum()
-    variance = float(max(energy, least) / counts.sum()) or 1.0
-    deviance = counts @ (np.log(variance) - 2 * np.log(filters[:, 0]))
-    return Autoregression(variance, partial), float(deviance)
+def _profile(partial: np.ndarray, lags: LagMoments) -> tuple[np.ndarray, np.ndarray]:
+    """For each order, the best variance, and −2 times the log likelihood up to a constant."""
+    filters, orders = Autoregression(1.0, partial).filters(), np.arange(len(partial) + 1)
+    # An entry is predicted from as many earlier ones as both its depth and the order allow.
+    used = np.minimum.outer(orders, orders)
+    energies = np.take_along_axis(np.vecdot(filters @ lags.products, filters), used, 1).sum(axis=0)
+    least = _LEAST_INNOVATION * lags.products[:, 0, 0].sum()
+    variances = np.maximum(energies, least) / lags.counts.sum() if least else np.ones(len(orders))
+    return variances, lags.counts @ (np.log(variances) - 2 * np.log(filters[used, 0]))

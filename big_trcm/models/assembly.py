@@ -124,9 +124,8 @@ def _new_columns(
     # The noise is what the fitted columns leave unexplained, and what was cut from them.
     variance = state.variance * np.median(1 / state.shared.factor.precision_diagonal())
     variance += left / (len(data.rows) * width)
+    # The rows' means are a loading too, as a new column may have more or less of that pattern.
     mean = row_mean + np.nanmean(column_mean) + unit * loadings[:, 0].astype(float)
-    if (data.scaling.level == 1).all():  # Else the mean is a pattern, of unknown size.
-        loadings = loadings[:, 1:]
     loadings /= np.float32(np.sqrt(variance))
     return Marginal(mean, None, float(np.nanvar(column_mean)), float(unit**2 * variance), loadings)
 

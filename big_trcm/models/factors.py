@@ -32,8 +32,9 @@ class Settings:
     ridge: float
     n_neighbors: int
     rank: int = 1
-    #: Added to a dense factor before it whitens rows for the neighbor search. Whitening in full
-    #: would give directions that hold only noise as much say as the signal.
+    #: Added to a dense factor before it whitens rows for the neighbor search or the
+    #: autoregression. Whitening in full would give directions that hold only noise as much
+    #: say as the signal.
     damping: float = 1.0
     #: Take the first factor from the rows' positions, in place of the data.
     by_position: bool = False
@@ -60,10 +61,7 @@ def factor_from_samples(
         return l2_from_samples(samples, settings.penalty, max_rank)
     if structure == "factor":
         fitted = factor_from_data(samples, settings.rank, rtol=_FACTOR_RTOL)
-        # Neither the filled cells nor those that went into the loadings tell of the noise.
-        spare = np.maximum(n_observed - settings.rank, 1)
-        noise = shrunk_variances(fitted.noise * samples.shape[1], spare)
-        return LowRankPlusDiagonal(fitted.loadings, noise)
+        return _with_shrunk_noise(fitted, samples.shape[1], n_observed)
     # Filled cells add nothing to the whitened energy of a row, so only observed ones count.
     variances = shrunk_variances(np.vecdot(samples, samples), n_observed)
     if structure == "diagonal":
@@ -78,7 +76,8 @@ def factor_from_moments(
     structure = settings.structures[1]
     if structure == "factor":
         start = previous if isinstance(previous, LowRankPlusDiagonal) else None
-        return factor_from_covariance(moments, n_samples, settings.rank, start, rtol=_FACTOR_RTOL)
+        fitted = factor_from_covariance(moments, n_samples, settings.rank, start, rtol=_FACTOR_RTOL)
+        return _with_shrunk_noise(fitted, n_samples, np.full(len(moments), n_samples))
     if structure == "identity":
         return Identity(len(moments))
     if structure == "l2":
@@ -90,6 +89,14 @@ def factor_from_moments(
     values, vectors = np.linalg.eigh(moments)
     root = vectors * np.sqrt(np.maximum(values, 0))
     return neighbor_covariance(root, variances, settings.n_neighbors, settings.ridge)
+
+
+def _with_shrunk_noise(
+    fitted: LowRankPlusDiagonal, n_samples: int, counts: np.ndarray
+) -> LowRankPlusDiagonal:
+    """Of the ``counts`` of cells that tell of each line's noise, the loadings have used some up."""
+    spare = np.maximum(counts - fitted.loadings.shape[1], 1)
+    return LowRankPlusDiagonal(fitted.loadings, shrunk_variances(fitted.noise * n_samples, spare))
 
 
 def shrunk_variances(energies: np.ndarray, counts: np.ndarray) -> np.ndarray:

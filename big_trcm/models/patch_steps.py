@@ -56,10 +56,13 @@ class Fills:
         return Fills(self.solutions + other.solutions, total)
 
 
-def row_lags(piece: Piece, settings: Settings) -> LagMoments:
+def row_lags(piece: Piece, settings: Settings, has_empty_times: bool) -> LagMoments:
     """What a patch of ordered rows says about their autoregression."""
-    residuals, _ = _with_new_row_means(piece, settings)
-    lines = piece.shared.factor.whiten(residuals.T).T
+    lines, _ = _with_new_row_means(piece, settings)
+    # A scattered gap is in doubt along the columns' weak directions, which whitening brings out.
+    # An empty time point has the most to lose along the strong ones.
+    if not has_empty_times:
+        lines = _damped(piece.shared.factor, settings).whiten(lines.T).T
     return piece.sides[0].expected_lags(lines, piece.missing.sum(axis=1))
 
 
@@ -139,7 +142,7 @@ def _with_new_row_means(piece: Piece, settings: Settings) -> tuple[np.ndarray, n
 
 
 def _damped(factor: Covariance, settings: Settings) -> Covariance:
-    if settings.structures[0] == "neighbors" and isinstance(factor, Dense):
+    if settings.structures[0] in ("neighbors", "autoregressive") and isinstance(factor, Dense):
         return Dense(factor.matrix + settings.damping * np.eye(factor.size))
     return factor
 

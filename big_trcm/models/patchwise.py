@@ -87,7 +87,8 @@ def estimate(
     label = "estimating covariances"
     if (timeline := patches.frame.rows) is not None:
         tasks: list[Any] = [
-            (each, settings) for each in patches.pieces(state.shared, state.patches)
+            (each, settings, timeline.empty.any())
+            for each in patches.pieces(state.shared, state.patches)
         ]
         process = timeline.fit(_sum_over(engine, row_lags, tasks, label, patches, settings))
         state = replace(state, shared=replace(state.shared, process=process))

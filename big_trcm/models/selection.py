@@ -53,7 +53,12 @@ class Trial:
     state: State
     error: float
     rounds: tuple[Settings, ...] = ()
-    n_iter: int = 0
+    #: The marginal model's way here: each setting that it passed through, and for how many steps.
+    legs: tuple[tuple[Settings, int], ...] = ()
+
+    @property
+    def n_iter(self) -> int:
+        return sum(count for _, count in self.legs)
 
     def beats(self, other: "Trial", gain: float) -> bool:
         return self.error < (1 - gain) * other.error - 1e-6
@@ -85,7 +90,10 @@ class Search:
         trials = self._each(self._settle, start, [_with_rows(first, name) for name in names])
         best = min(trials, key=lambda trial: trial.error)
         for name in request.tunable(best.settings):
-            best = self._line_search(self._settle, best, name)
+            # A fill remembers the rank that made it, so each rank starts from nothing.
+            afresh = name == "rank"
+            run = (lambda _, tried: self._settle(start, tried)) if afresh else self._settle
+            best = self._line_search(run, best, name)
         return best
 
     def correlated(self, marginal: Trial) -> Trial | None:
@@ -108,7 +116,8 @@ class Search:
             return 1
         start = patchwise.begin(self.patches)
         piece = self.patches.pieces(start.shared, start.patches)[0].load()
-        chosen = factor_from_data(piece.completed().T, rtol=1e-3).loadings.shape[1]
+        lines = min(piece.completed(), piece.completed().T, key=len)
+        chosen = factor_from_data(lines, rtol=1e-3).loadings.shape[1]
         return min(chosen, int(self.limits["rank"][1]))
 
     def _refine(self, start: Trial, settings: Settings) -> Trial:
@@ -164,7 +173,7 @@ class Search:
                 best, idle = trial, 0
             elif (idle := idle + 1) >= patience:
                 break
-        return replace(trial, n_iter=start.n_iter + turn + 1)
+        return replace(trial, legs=(*start.legs, (settings, turn + 1)))
 
     def _round(self, start: Trial, settings: Settings) -> Trial:
         state = patchwise.estimate(self.engine, self.patches, start.state, settings)

@@ -32,7 +32,7 @@ _MOST_ENTRIES = 2**25
 _NUGGET = 1e-6
 _HELD_SHARE = 0.08
 _LONGEST_HELD = 256
-_MEAN_STEPS = 4
+_MEAN_STEPS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ class Timeline:
             return np.full(len(means), level)
         shared = own = bridged(factor, self)
         # One long series gives a few noisy draws of the gaps, and a short one needs many.
-        copies = np.repeat(centered, np.clip(2**14 // len(means), 1, 32), axis=1)
+        copies = np.repeat(centered, np.clip(2**12 // len(means), 1, 32), axis=1)
         for _ in range(_MEAN_STEPS):
             lags = own.expected_lags(own.bridge(copies), np.zeros(len(means)))
             process = fit_autoregression(lags.weighted(n_known / copies.size))

@@ -21,6 +21,8 @@ _HALF_WIDTH = float(ndtri((1 + COVERAGE) / 2))
 _LOSS_WEIGHT = 3.8
 _SMOOTHING = 0.1
 _PRIOR_SPREAD = 0.2
+_FEW_CELLS = 1000
+_N_FOLDS = 4
 # Errors below this share of the data's spread are rounding.
 _LEAST_ERROR = 1e-8
 
@@ -54,8 +56,13 @@ def calibrate(
         return Calibration(float(scores.max(initial=math.log(spread))), none, none, none)
     lowest, highest = np.quantile(features, [0.002, 0.998], axis=0)
     bounded = np.clip(features, lowest, highest)
-    slopes = _quantile_slopes(bounded - bounded.mean(axis=0), scores)
-    offset = np.quantile(scores - bounded @ slopes, COVERAGE, method="weibull")
+    slopes = _quantile_slopes(bounded, scores)
+    left = scores - bounded @ slopes
+    if len(scores) < _FEW_CELLS:  # The slopes flatter the cells that they were fitted to.
+        for held in np.arange(len(scores)) % _N_FOLDS == np.arange(_N_FOLDS)[:, None]:
+            others = _quantile_slopes(bounded[~held], scores[~held])
+            left[held] -= (bounded[held] - bounded.mean(axis=0)) @ (others - slopes)
+    offset = np.quantile(left, COVERAGE, method="weibull")
     return Calibration(float(offset), slopes, lowest, highest)
 
 
@@ -67,8 +74,8 @@ def standard_errors(
     Each trial is the same kind of fit made with more cells hidden, and a matrix that has the
     errors of its fills in those cells and NaN in all others.
     """
-    found = [evidence(trial, ~np.isnan(errors), seed) for trial, errors in trials]
-    about_gaps = evidence(final, final.missing, seed)
+    found = [evidence(trial, ~np.isnan(errors), final.missing, seed) for trial, errors in trials]
+    about_gaps = evidence(final, final.missing, final.missing, seed)
     calibration = calibrate(
         np.concatenate([about_gaps.raw[:0], *(each.raw for each in found)]),
         np.concatenate([about_gaps.features[:0], *(each.features for each in found)]),
@@ -83,7 +90,7 @@ def standard_errors(
 
 
 def _quantile_slopes(features: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    design = np.column_stack([np.ones(len(scores)), features])
+    design = np.column_stack([np.ones(len(scores)), features - features.mean(axis=0)])
     scores = scores - np.quantile(scores, COVERAGE)
     firmness = np.r_[0, np.full(features.shape[1], _PRIOR_SPREAD**-2)] / _LOSS_WEIGHT
 

@@ -12,6 +12,8 @@ from big_trcm.models.factors import shrunk_variances
 
 # The mean of n absolute normal values is as precise as a variance on 3.5 n degrees of freedom.
 _FREEDOM_PER_CELL = 3.5
+_REFERENCE_CELLS = 2**13
+_REFERENCE_LINES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,17 +34,21 @@ class Evidence:
     raw: np.ndarray
     #: (gaps, features): the parts of ``raw``, and other things that errors may grow with.
     features: np.ndarray
-    #: The typical leave-one-out error of an observed cell.
+    #: What the model takes the error of a typical gap to be.
     level: float
 
 
-def evidence(filling: Filling, wanted: np.ndarray, seed: int = 0) -> Evidence:
+def evidence(filling: Filling, wanted: np.ndarray, typical: np.ndarray, seed: int = 0) -> Evidence:
     """For the gaps in the mask ``wanted``, in C order.
 
     A gap's variance given all other cells is inflated once for the gaps in its row and once for
     those in its column. That is exact if either side is independent, or the gaps form a rectangle.
     Leave-one-out errors of the observed cells then tell which rows and columns are noisier than
     the model has them.
+
+    Everything is relative to the ``typical`` gaps, as they would be with no others. Those should be
+    the same cells in all fits that are compared: how sure of itself an overfitted model is says
+    little, and varies widely between fits that err alike.
     """
     factors = filling.row_covariance, filling.column_covariance
     observed, (rows, columns) = ~filling.missing, np.nonzero(wanted)
@@ -61,11 +67,22 @@ def evidence(filling: Filling, wanted: np.ndarray, seed: int = 0) -> Evidence:
         nearby = _nearby(factors[side], sizes.T, seen.T).T
         inflated, nearby = (each.transpose(axes)[wanted] for each in (inflated, nearby))
         log_units = np.log(units[side], dtype=np.float32)
-        level *= np.exp(log_units.mean())
-        parts += [(log_units - log_units.mean())[at], np.log(inflated) / 2, np.log(noise[side])[at]]
+        usual = _mean_log_inflation(factors[side], typical.transpose(axes), seed)
+        level *= np.exp(log_units.mean() + usual / 2)
+        parts += [
+            (log_units - log_units.mean())[at],
+            (np.log(inflated) - usual) / 2,
+            np.log(noise[side])[at],
+        ]
         others += [np.log(spreads[side])[at], nearby]
     features = np.stack([*parts, *others], axis=1, dtype=np.float32)
     return Evidence(features[:, : len(parts)].sum(axis=1), features, float(np.log(level)))
+
+
+def _mean_log_inflation(covariance: Covariance, gaps: np.ndarray, seed: int) -> float:
+    lines = gaps[gaps.any(axis=1)]
+    lines = lines[:: max(min(lines.size // _REFERENCE_CELLS, len(lines) // _REFERENCE_LINES), 1)]
+    return float(np.log(inflation(covariance, lines, seed)).sum(dtype=float) / max(lines.sum(), 1))
 
 
 def _line_scales(sizes: np.ndarray, observed: np.ndarray) -> tuple[list[np.ndarray], float]:

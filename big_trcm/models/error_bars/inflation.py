@@ -20,7 +20,8 @@ _LARGEST_BATCHED = 24
 _N_DRAWS = 16
 _N_SETS = 4
 _SOLVER_STEPS = 64
-_SOLVER_RTOL = 0.03
+# Smooth modes hold most of the variance and little of the residual.
+_SOLVER_RTOL = 0.005
 
 
 def inflation(covariance: Covariance, missing: np.ndarray, seed: int = 0) -> np.ndarray:

@@ -17,6 +17,7 @@ from big_trcm.linalg.operators import Identity
 from big_trcm.models import patchwise
 from big_trcm.models.error_bars.calibration import Calibration, calibrate
 from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence
+from big_trcm.models.factors import Settings
 from big_trcm.models.fitting import Fit, fit_patches
 from big_trcm.models.pieces import Piece
 from big_trcm.models.scaling import Scaling
@@ -28,9 +29,9 @@ _MOST_CELLS_PER_PATCH = 20_000
 _ENOUGH_CELLS = 8_000
 _MOST_REHEARSALS = 10
 # Rounds soon forget the marginal model that they start from.
-_STEPS_BEFORE_ROUNDS = 5
-_MOST_STEPS = 20
+_STEPS_BEFORE_ROUNDS = 3
 _STEPS_TO_SCORE = 2
+_STEPS_TO_SCORE_NEIGHBORS = 8
 _CELL_BYTES = 32
 _GAP_BYTES = 200
 
@@ -51,10 +52,11 @@ class ErrorBars:
 
 @dataclass(frozen=True, eq=False)
 class _Held:
-    """Hidden cells of one patch; and of those that are to be scored, the place among its gaps."""
+    """Hidden cells of one patch, their places among its gaps, and the ones to score."""
 
     cells: np.ndarray
     n_gaps: int
+    among_gaps: np.ndarray
     scored: np.ndarray
     truth: np.ndarray
 
@@ -77,9 +79,11 @@ def error_bars(engine: Engine, fit: Fit) -> ErrorBars:
 
 
 def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Calibration]:
-    n_cells = max(int(fit.choice.held.sum()), 1) * len(chosen)
-    # The errors of one patch go together, and more so those of one time point.
-    least = math.ceil((4 if any(fit.data.timelines) else 2) / len(chosen))
+    held = fit.choice.held
+    n_cells = max(int(held.sum()), 1) * len(chosen)
+    # The errors of one patch go together, and more so those of one cloud or one time point.
+    n_touching = max((held[1:] & held[:-1]).sum(), (held[:, 1:] & held[:, :-1]).sum())
+    least = math.ceil((6 if n_touching > held.sum() / 2 else 2) / len(chosen))
     count = min(max(math.ceil(_ENOUGH_CELLS / n_cells), least), _affordable(fit, len(chosen)))
     seeds = range(fit.seed + 1, fit.seed + 1 + count)
     rehearsals: Iterable[list[Scores]]
@@ -110,13 +114,16 @@ def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Ca
 def _affordable(fit: Fit, n_patches: int) -> int:
     """As many rehearsals as take about as long as the fit did, counted in steps on one patch."""
     spent = fit.choice.n_steps + len(fit.state.patches) * (1 + fit.n_iter)
-    each = n_patches * (_steps_to_start(fit) + 1 + fit.n_iter + _STEPS_TO_SCORE)
-    return int(np.clip(round(spent / each), 1, _MOST_REHEARSALS))
+    drawn = "neighbors" in fit.settings.structures
+    each = sum(count for _, count in _legs(fit)) + 1 + fit.n_iter
+    each += _STEPS_TO_SCORE_NEIGHBORS if drawn else _STEPS_TO_SCORE
+    return int(np.clip(round(spent / (each * n_patches)), 1, _MOST_REHEARSALS))
 
 
-def _steps_to_start(fit: Fit) -> int:
-    most = _STEPS_BEFORE_ROUNDS if fit.choice.winner.rounds else _MOST_STEPS
-    return min(fit.choice.marginal.n_iter, most)
+def _legs(fit: Fit) -> list[tuple[Settings, int]]:
+    """The search's own way to the marginal model. A weak penalty cannot be jumped to."""
+    most = _STEPS_BEFORE_ROUNDS if fit.choice.winner.rounds else math.inf
+    return [(settings, int(min(count, most))) for settings, count in fit.choice.marginal.legs]
 
 
 def _rehearse(engine: Engine, fit: Fit, chosen: np.ndarray, seed: int) -> list[Scores]:
@@ -136,14 +143,13 @@ def _rehearse(engine: Engine, fit: Fit, chosen: np.ndarray, seed: int) -> list[S
         n_gaps=sum(each.n_gaps for each in held),
     )
     patches, marginal = data.patches(fit.seed), fit.choice.marginal
-    steps = _steps_to_start(fit)
-    start = patchwise.iterate(
-        engine, patches, patchwise.begin(patches), marginal.settings, ROUND_RTOL, steps
-    )
+    start = patchwise.begin(patches)
+    for settings, count in _legs(fit):
+        start = patchwise.iterate(engine, patches, start, settings, ROUND_RTOL, count)
     choice = replace(fit.choice, data=data, marginal=replace(marginal, state=start))
     state = fit_patches(engine, choice, fit.rtol, fit.max_iter).state
     pieces = patches.overlapping(state.shared, state.patches)
-    cases = [(piece, each.scored, each.truth) for piece, each in zip(pieces, held, strict=True)]
+    cases = list(zip(pieces, held, strict=True))
     return list(engine.map(_score, cases, label="scoring cells", peak_bytes=_peak_bytes(fit)))
 
 
@@ -157,7 +163,8 @@ def _hold_out(raw: np.ndarray, hiding: Hiding, scaling: Scaling) -> _Held:
     fair = fair if len(fair) > len(truth) / 8 else np.arange(len(truth))
     fair = fair[:: math.ceil(len(fair) / _MOST_CELLS_PER_PATCH) or 1]
     cells = np.ravel_multi_index((rows, scaling.columns[columns]), raw.shape)
-    return _Held(cells, int(missing.sum()), np.flatnonzero(held[missing])[fair], truth[fair])
+    among_gaps = np.flatnonzero(held[missing])
+    return _Held(cells, int(missing.sum()), among_gaps, among_gaps[fair], truth[fair])
 
 
 def _without(raw: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -166,33 +173,38 @@ def _without(raw: np.ndarray, cells: np.ndarray) -> np.ndarray:
     return hidden
 
 
-def _score(piece: Piece, scored: np.ndarray, truth: np.ndarray) -> Scores:
-    errors = np.asarray(piece.values)[piece.own][scored] - truth
-    found = list(_by_kind(piece, scored))
+def _score(piece: Piece, held: _Held) -> Scores:
+    errors = np.asarray(piece.values)[piece.own][held.scored] - held.truth
+    found = list(_by_kind(piece, held.scored, held.among_gaps))
     return {kind: (about, errors[at]) for kind, at, about in found}, found[0][2].level
 
 
 def _std(piece: Piece, calibrations: dict[Kind, Calibration], shelf: Shelf) -> tuple[Kept, float]:
     own = piece.own
     std, found = np.empty(own.stop - own.start, np.float32), []
-    for kind, at, about in _by_kind(piece, np.arange(len(std))):
+    for kind, at, about in _by_kind(piece, np.arange(len(std)), np.arange(0)):
         calibration = calibrations.get(kind, calibrations[0])
         std[at] = np.exp(calibration.log_std(about.raw, about.features))
         found.append(about.level)
     return shelf.put(std), found[0]
 
 
-def _by_kind(piece: Piece, among: np.ndarray) -> Iterator[tuple[Kind, np.ndarray, Evidence]]:
+def _by_kind(
+    piece: Piece, among: np.ndarray, hidden: np.ndarray
+) -> Iterator[tuple[Kind, np.ndarray, Evidence]]:
     """Evidence on some of the piece's own gaps, with the ordinary kind first and always.
 
     The other side's covariance is no help in an empty time point, so it is left out there.
     """
-    cells = np.flatnonzero(piece.missing)[piece.own][among]
+    gaps = np.flatnonzero(piece.missing)[piece.own]
+    cells, real = gaps[among], np.delete(gaps, hidden)
     kinds, frame = np.zeros(piece.patch.shape, np.int8), piece.frame
     if frame.rows:
         kinds[frame.rows.empty] += 1
     if frame.columns:
         kinds[:, frame.columns.empty] += 2
+    typical = np.zeros(kinds.shape, bool)
+    typical.ravel()[real] = kinds.take(real) == 0
     residuals, kinds = piece.residuals(piece.local.row_means), kinds.take(cells)
     for kind in np.union1d(kinds, [0]).tolist():
         rows = Identity(len(residuals)) if kind == 2 else piece.row_factor
@@ -200,7 +212,7 @@ def _by_kind(piece: Piece, among: np.ndarray) -> Iterator[tuple[Kind, np.ndarray
         wanted = np.zeros(residuals.shape, bool)
         wanted.ravel()[cells[kinds == kind]] = True
         filling = Filling(residuals, piece.missing, rows, columns)
-        yield kind, kinds == kind, evidence(filling, wanted, frame.seed)
+        yield kind, kinds == kind, evidence(filling, wanted, typical & (kind == 0), frame.seed)
 
 
 def _peak_bytes(fit: Fit) -> int:

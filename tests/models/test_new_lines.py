@@ -1,0 +1,75 @@
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import big_trcm as bt
+from tests.samples import dense_conditional_mean, hide, low_rank, rmse, smooth_field
+
+TRUTH = low_rank(500, 24) + np.arange(24)
+X = hide(TRUTH)
+FRAME = pd.DataFrame(X, columns=[f"c{i}" for i in range(24)])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return bt.fit_trcm(FRAME[:400])
+
+
+@pytest.mark.parametrize("rows", ["identity", "neighbors"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_about_as_accurate_as_a_refit(rows, axis):
+    truth = smooth_field(20, 20).reshape(400, 20) / 3 + low_rank(400, 20)
+    x, new = hide(truth), np.arange(truth.shape[axis]) % 7 == 0
+    refit = bt.impute(x, rows="identity").filled
+    model = bt.fit_trcm(x.compress(~new, axis), rows)
+    truth, x, refit = (each.compress(new, axis) for each in (truth, x, refit))
+    assert rmse(model.impute(x), truth, x) < 1.12 * rmse(refit, truth, x)
+
+
+def test_a_bare_model_gives_the_textbook_prediction(model):
+    rng = np.random.default_rng(0)
+    bare = replace(
+        model, row_mean=rng.normal(size=400), row_covariance=bt.Identity(400), new_rows=None
+    )
+    matrix = bare.column_covariance.to_dense() + bare.row_mean.var()
+    mean = bare.column_mean + bare.row_mean.mean()
+    expected = [dense_conditional_mean(row, [matrix], mean) for row in X[400:410]]
+    assert_allclose(bare.impute(X[400:410]).filled, expected, atol=1e-6)
+
+
+def test_a_row_far_from_the_fitted_ones_keeps_its_level(model):
+    plain, shifted = (model.impute(X[400:] + shift).filled - shift for shift in (0, 1e6))
+    assert rmse(shifted, TRUTH[400:], X[400:]) < 1.05 * rmse(plain, TRUTH[400:], X[400:])
+
+
+def test_columns_are_matched_by_label_and_an_empty_row_stays_so(model):
+    new = FRAME[400:].reindex(range(400, 501))
+    filled = model.impute(new.iloc[:, ::-1]).filled
+    pd.testing.assert_frame_equal(filled.iloc[:, ::-1], model.impute(new).filled)
+    assert list(filled.index[filled.isna().any(axis=1)]) == [500]
+    assert_array_equal(filled[new.columns].where(new.notna()), new)
+
+
+def test_the_keyword_settles_what_the_shape_cannot(model):
+    filled = model.impute(X[100:], new="rows").filled
+    assert_allclose(filled[300:], model.impute(X[400:]).filled)
+
+
+def test_out_of_core_and_after_loading(model, scheduler, tmp_path):
+    model.save(tmp_path / "model.zarr")
+    lazy = da.from_array(X[400:], (30, 5))
+    bt.load(tmp_path / "model.zarr").impute(lazy, out=tmp_path / "out.zarr", memory="2MB")
+    assert_allclose(bt.open_array(tmp_path / "out.zarr"), model.impute(X[400:]).filled)
+
+
+@pytest.mark.parametrize(
+    ("x", "new", "message"),
+    [(X, "both", "unknown"), (FRAME.add_prefix("x"), "rows", "exactly the fitted columns")],
+)
+def test_bad_input(model, x, new, message):
+    with pytest.raises(ValueError, match=message):
+        model.impute(x, new=new)
