@@ -115,7 +115,7 @@ def sample_posterior(
             if step < 0:
                 continue
             parts = [np.array(draw.variance), draw.fills, draw.fills**2]
-            parts += [*map(_entries, draw.factors), *draw.mean]
+            parts += [*map(entries, draw.factors), *draw.mean]
             totals = [a + b for a, b in zip(totals, parts, strict=True)] if step else parts
             traces.append(_summaries(draw))
             kept += [draw] if step in kept_at else []
@@ -182,9 +182,9 @@ def _chain(
         if len(gaps):
             redrawn = gibbs_sweep(completed - center(), gaps, factors, rng)
             completed.ravel()[gaps] = redrawn + center().flat[gaps]
-        levels = [_average_variance(factor) for factor in factors]
+        levels = [average_variance(factor) for factor in factors]
         normalized = tuple(
-            _with_entries(factor, _entries(factor) / level)
+            _with_entries(factor, entries(factor) / level)
             for factor, level in zip(factors, levels, strict=True)
         )
         yield Draw(mean, math.prod(levels), normalized, completed.take(gaps))
@@ -192,21 +192,22 @@ def _chain(
 
 def _summaries(draw: Draw) -> list[float]:
     """The overall variance, and for each axis a measure of its weak and strong directions."""
-    squares = [np.log(np.square(_entries(factor)).sum()) for factor in draw.factors]
+    squares = [np.log(np.square(entries(factor)).sum()) for factor in draw.factors]
     return [np.log(draw.variance), *(each.log_determinant() for each in draw.factors), *squares]
 
 
-def _average_variance(factor: Covariance) -> float:
-    entries = _entries(factor)
-    return float(np.mean(entries.diagonal() if entries.ndim == 2 else entries))
+def average_variance(factor: Covariance) -> float:
+    values = entries(factor)
+    return float(np.mean(values.diagonal() if values.ndim == 2 else values))
 
 
-def _entries(factor: Covariance) -> np.ndarray:
+def entries(factor: Covariance) -> np.ndarray:
+    """The matrix of a dense factor, the variances of a diagonal one, and 1 for an identity."""
     match factor:
-        case Dense(entries) | Diagonal(entries):
-            return entries
+        case Dense(values) | Diagonal(values):
+            return values
     return np.ones(())
 
 
-def _with_entries(like: Covariance, entries: np.ndarray) -> Covariance:
-    return type(like)(entries) if isinstance(like, Dense | Diagonal) else like
+def _with_entries(like: Covariance, values: np.ndarray) -> Covariance:
+    return type(like)(values) if isinstance(like, Dense | Diagonal) else like

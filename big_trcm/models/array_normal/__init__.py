@@ -1,0 +1,1 @@
+"""The array normal model: a covariance for each axis of an array."""
