@@ -45,7 +45,9 @@ def _rows(given: pd.Index, wanted: pd.Index) -> np.ndarray:
         )
     absent, repeated = wanted[~wanted.isin(given)], given[given.duplicated()]
     fault = f"no row for {absent[0]!r}" if len(absent) else f"several rows for {repeated[0]!r}"
-    raise ValueError(f"covariates has {fault}. Pass covariates= one row for each replicate's label.")
+    raise ValueError(
+        f"covariates has {fault}. Pass covariates= one row for each replicate's label."
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -195,7 +195,9 @@ class ArrayNormal(Result):
             return values
         axes = zip(dims, labels, values.shape, strict=True)
         kept = {dim: index for dim, index, size in axes if size == len(index)}
-        return xr.DataArray(values.reshape([*map(len, kept.values())]), coordinates_of(kept), [*kept])
+        return xr.DataArray(
+            values.reshape([*map(len, kept.values())]), coordinates_of(kept), [*kept]
+        )
 
     def _for(
         self, y: Any, covariates: Any, options: dict[str, Any]
