@@ -28,8 +28,13 @@ from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 from big_trcm.linalg.stopping import ConvergenceWarning
+<<<<<<< ours
 from big_trcm.models.fit_trcm import fit_trcm
 from big_trcm.models.marginals import Marginal
+=======
+from big_trcm.models.array_normal.fitting import fit_array_normal
+from big_trcm.models.array_normal.model import ArrayNormal, ArrayPosterior
+>>>>>>> theirs
 from big_trcm.models.ratings.predictor import PREDICTOR_TYPES
 from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location, StorageOptions, resolve
@@ -39,6 +44,8 @@ __all__ = [
     "CUR",
     "SVD",
     "TRCM",
+    "ArrayNormal",
+    "ArrayPosterior",
     "BlockDiagonal",
     "Completion",
     "ConditionalMean",
@@ -62,6 +69,7 @@ __all__ = [
     "Tucker",
     "conditional_mean",
     "cur",
+    "fit_array_normal",
     "fit_trcm",
     "fraa",
     "generate_ratings",
@@ -81,6 +89,8 @@ __all__ = [
 
 # The only classes that a saved result can ask for.
 _SAVED_TYPES = (
+    ArrayNormal,
+    ArrayPosterior,
     BlockDiagonal,
     Completion,
     ConditionalMean,
