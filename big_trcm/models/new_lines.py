@@ -22,7 +22,7 @@ from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import as_covariance
 from big_trcm.linalg.conjugate_gradients import Solution
-from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.models.marginals import Marginal
 from big_trcm.storage.locations import Location
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _SIDES = ("rows", "columns")
 _BLOCK_CELLS = 2**18
-_CELL_BYTES = 128
+_CELL_BYTES = 160
 # A level that the fitted lines would reach by chance only this seldom is taken at face value.
 _STRAY_CHANCE = 1e-3
 
@@ -79,7 +79,7 @@ def impute_new(
         # The lines of a block share a solver, so the blocks must not depend on chunks or memory.
         groups = split_rows(np.arange(blocks.shape[0]), _BLOCK_CELLS // blocks.shape[1])
         blocks, shelf = regroup(engine, blocks, groups), engine.shelf(8 * n_gaps)
-        arguments = places, marginal, _precision(marginal), rtol, max_iter, shelf
+        arguments = places, marginal, _precisions(marginal), rtol, max_iter, shelf
         found = blocks.map(engine, _fill, *arguments, label="filling", cell_bytes=_CELL_BYTES)
         solved = Solution.joined([solution for _, solution in found])
         blocks = replace(blocks.deferred(_insert, solved.value), shelves=(*blocks.shelves, shelf))
@@ -99,6 +99,12 @@ class _WithLoadings:
     #: The precision is that of ``covariance`` less ``pulled @ pulled.T``.
     pulled: np.ndarray
 
+    @classmethod
+    def of(cls, covariance: Covariance, loadings: np.ndarray) -> "_WithLoadings":
+        pulled = covariance.solve(loadings)
+        values, vectors = np.linalg.eigh(loadings.T @ pulled)
+        return cls(covariance, pulled @ (vectors / np.sqrt(1 + values.clip(0))))
+
     @property
     def size(self) -> int:
         return self.covariance.size
@@ -114,14 +120,16 @@ class _WithLoadings:
         return self.covariance.precision_diagonal() - np.square(self.pulled).sum(axis=1)
 
 
-def _precision(marginal: Marginal) -> Any:
+def _precisions(marginal: Marginal) -> list[Any]:
+    """Those to choose between. Loadings may leave nothing for the ties between cells to explain
+    but the noise of the fitted lines, so with them independent cells are a candidate too."""
     covariance = as_covariance(marginal.covariance, len(marginal.mean), "The model's covariance")
     if marginal.loadings is None:
-        return covariance
-    loadings = marginal.loadings.astype(float)
-    pulled = covariance.solve(loadings)
-    values, vectors = np.linalg.eigh(loadings.T @ pulled)
-    return _WithLoadings(covariance, pulled @ (vectors / np.sqrt(1 + values.clip(0))))
+        return [covariance]
+    candidates, loadings = [covariance], marginal.loadings.astype(float)
+    if not isinstance(covariance, Identity | Diagonal):
+        candidates.append(Identity(covariance.size))
+    return [_WithLoadings.of(each, loadings) for each in candidates]
 
 
 def _marginal(model: "TRCM", new: str) -> Marginal:
@@ -172,14 +180,31 @@ def _fill(
     block: np.ndarray,
     places: np.ndarray,
     marginal: Marginal,
-    precision: Any,
+    precisions: list[Any],
     rtol: float,
     max_iter: int,
     shelf: Shelf,
 ) -> Solution[Kept]:
-    """Complete each line, and a line of ones with its gaps. Together they give its level."""
+    """Each line is filled under the precision that predicts its observed cells best."""
     with np.errstate(invalid="ignore"):  # A signalling NaN is a gap like any other.
         residuals = np.ascontiguousarray(block[:, places] - marginal.mean)
+    level_variance = marginal.level_variance / marginal.variance
+    tried = Solution.joined(
+        [_complete(residuals, each, level_variance, rtol, max_iter) for each in precisions]
+    )
+    completed, misses = map(np.array, zip(*tried.value, strict=True))
+    fills = np.empty(block.shape)
+    fills[:, places] = marginal.mean + completed[misses.argmin(axis=0), np.arange(len(block))]
+    return tried.with_value(shelf.put(fills[np.isnan(block)]))
+
+
+def _complete(
+    residuals: np.ndarray, precision: Any, level_variance: float, rtol: float, max_iter: int
+) -> Solution[tuple[np.ndarray, np.ndarray]]:
+    """The completed lines, and the sum of each one's absolute leave-one-out errors.
+
+    Completing a line of ones with the same gaps tells how much its level matters.
+    """
     missing = np.isnan(residuals)
     counts, gaps = (~missing).sum(axis=1), np.flatnonzero(missing)
     plain = np.nansum(residuals, axis=1) / np.maximum(counts, 1)
@@ -195,12 +220,10 @@ def _fill(
     lines *= units
 
     with np.errstate(divide="ignore", invalid="ignore"):  # Lines with no data stay NaN.
-        levels = _levels(
-            lines, ones, plain, counts, precision, marginal.level_variance / marginal.variance
-        )
-    fills = np.empty(block.shape)
-    fills[:, places] = marginal.mean + lines + (plain - levels)[:, None] * ones + levels[:, None]
-    return Solution.joined(solutions).with_value(shelf.put(fills[np.isnan(block)]))
+        levels = _levels(lines, ones, plain, counts, precision, level_variance)
+    lines += (plain - levels)[:, None] * ones
+    misses = np.abs(precision.solve(lines.T).T) @ (1 / precision.precision_diagonal())
+    return Solution.joined(solutions).with_value((lines + levels[:, None], misses))
 
 
 def _levels(

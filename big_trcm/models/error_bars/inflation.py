@@ -88,20 +88,20 @@ def _of_sparse(
     covariance: InverseCholesky, missing: np.ndarray, seed: int, ratios: np.ndarray
 ) -> None:
     factor = covariance.scaled(np.sqrt(covariance.precision_diagonal())).factor.astype(float)
-    lower = scipy.sparse.tril(factor.T @ factor, -1, format="coo")
-    lags = lower.row - lower.col
-    if (width := lags.max(initial=0) + 1) <= min(
-        _WIDEST_BAND + 1, 4 + 2 * lower.nnz / len(missing.T)
-    ):
+    rows = np.repeat(np.arange(covariance.size), np.diff(factor.indptr))
+    width = np.ptp(np.r_[0, rows - factor.indices]) + 1
+    if width <= min(_WIDEST_BAND + 1, 4 + 2 * factor.nnz / covariance.size):
+        lower = scipy.sparse.tril(factor.T @ factor, format="coo")
         band = np.zeros((covariance.size, width))
-        band[:, 0], band[lower.row, lags] = 1, lower.data
+        band[lower.row, lower.row - lower.col] = lower.data
         _invert_bands(band, missing, ratios)
         return
-    ties = scipy.sparse.csr_array(lower + lower.T, dtype=np.float32)
     white = np.random.default_rng([seed, 3]).standard_normal((covariance.size, _N_SETS * _N_DRAWS))
     forces = np.stack(np.hsplit((factor.T @ white).astype(np.float32), _N_SETS))
-    parts = ties.indptr.astype(np.intp), ties.indices.astype(np.intp), ties.data
-    _draw_lines(*parts, np.ascontiguousarray(forces), missing, ratios)
+    parts = factor.indptr.astype(np.intp), factor.indices.astype(np.intp)
+    _draw_lines(
+        *parts, factor.data.astype(np.float32), np.ascontiguousarray(forces), missing, ratios
+    )
 
 
 @compiled
@@ -139,28 +139,35 @@ def _invert_bands(band: np.ndarray, missing: np.ndarray, ratios: np.ndarray) -> 
 def _draw_lines(
     indptr: np.ndarray,
     indices: np.ndarray,
-    ties: np.ndarray,
+    factor: np.ndarray,
     forces: np.ndarray,
     missing: np.ndarray,
     ratios: np.ndarray,
 ) -> None:
-    """The precision is I + ``ties``, and is also the covariance of the ``forces``, so solving with
-    those draws the gaps. A gap's variance is 1 plus that of its mean given the other gaps, and only
-    the second part is left to chance."""
+    """The precision, ``factor.T @ factor``, has a unit diagonal. It is also the covariance of the
+    ``forces``, so solving with those draws the gaps. A gap's variance is 1 plus that of its mean
+    given the other gaps, and only the second part is left to chance."""
     place = np.empty(missing.shape[1], np.intp)
-    starts = np.zeros(missing.shape[1] + 1, np.intp)
-    others, weights = np.empty_like(indices), np.empty_like(ties)
+    bounds = np.zeros(missing.shape[1] + 1, np.intp)
+    others, weights = np.empty_like(indices), np.empty_like(factor)
     for line in range(len(missing)):
         at = np.flatnonzero(missing[line])
+        if len(at) < 2:
+            continue
         for a in range(len(at)):
             place[at[a]] = a
-        count = 0
-        for a in range(len(at)):
-            for entry in range(indptr[at[a]], indptr[at[a] + 1]):
+        # Keep the factor's columns of the gaps, in the rows that have any.
+        n_rows = 0
+        for row in range(len(place)):
+            count = bounds[n_rows]
+            for entry in range(indptr[row], indptr[row + 1]):
                 if missing[line, indices[entry]]:
-                    others[count], weights[count] = place[indices[entry]], ties[entry]
+                    others[count], weights[count] = place[indices[entry]], factor[entry]
                     count += 1
-            starts[a + 1] = count
+            if count > bounds[n_rows]:
+                n_rows += 1
+                bounds[n_rows] = count
+        starts = bounds[: n_rows + 1]
         draws = _solve(starts, others, weights, forces[line % len(forces)][at])
         pulled = np.empty_like(draws)
         _multiply(starts, others, weights, draws, pulled)
@@ -199,14 +206,17 @@ def _multiply(
     starts: np.ndarray, others: np.ndarray, weights: np.ndarray, given: np.ndarray, out: np.ndarray
 ) -> None:
     width = given.shape[1]
-    for a in range(len(given)):
-        total = out[a]
-        for draw in range(width):
-            total[draw] = given[a, draw]
-        for entry in range(starts[a], starts[a + 1]):
+    out[:], total = 0, np.empty(width, np.float32)
+    for row in range(len(starts) - 1):
+        total[:] = 0
+        for entry in range(starts[row], starts[row + 1]):
             weight, source = weights[entry], given[others[entry]]
             for draw in range(width):
                 total[draw] += weight * source[draw]
+        for entry in range(starts[row], starts[row + 1]):
+            weight, target = weights[entry], out[others[entry]]
+            for draw in range(width):
+                target[draw] += weight * total[draw]
 
 
 @compiled

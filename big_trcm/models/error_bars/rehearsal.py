@@ -20,6 +20,7 @@ from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence
 from big_trcm.models.factors import Settings
 from big_trcm.models.fitting import Fit, fit_patches
 from big_trcm.models.pieces import Piece
+from big_trcm.models.prepared import Prepared
 from big_trcm.models.scaling import Scaling
 from big_trcm.models.selection import ROUND_RTOL
 from big_trcm.models.validation import Hiding, hide
@@ -31,7 +32,7 @@ _MOST_REHEARSALS = 10
 # Rounds soon forget the marginal model that they start from.
 _STEPS_BEFORE_ROUNDS = 3
 _STEPS_TO_SCORE = 2
-_STEPS_TO_SCORE_NEIGHBORS = 8
+_STEPS_TO_DRAW_ALL_CELLS = 30
 _CELL_BYTES = 32
 _GAP_BYTES = 200
 
@@ -114,10 +115,11 @@ def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Ca
 def _affordable(fit: Fit, n_patches: int) -> int:
     """As many rehearsals as take about as long as the fit did, counted in steps on one patch."""
     spent = fit.choice.n_steps + len(fit.state.patches) * (1 + fit.n_iter)
-    drawn = "neighbors" in fit.settings.structures
-    each = sum(count for _, count in _legs(fit)) + 1 + fit.n_iter
-    each += _STEPS_TO_SCORE_NEIGHBORS if drawn else _STEPS_TO_SCORE
-    return int(np.clip(round(spent / (each * n_patches)), 1, _MOST_REHEARSALS))
+    each = 1 + fit.n_iter + _STEPS_TO_SCORE
+    if "neighbors" in fit.settings.structures:
+        each += round(_STEPS_TO_DRAW_ALL_CELLS * fit.data.patches(fit.seed).share_missing)
+    each = each * n_patches + sum(count for _, count in _legs(fit))
+    return int(np.clip(round(spent / each), 1, _MOST_REHEARSALS))
 
 
 def _legs(fit: Fit) -> list[tuple[Settings, int]]:
@@ -136,16 +138,22 @@ def _rehearse(engine: Engine, fit: Fit, chosen: np.ndarray, seed: int) -> list[S
     ]
     held = list(engine.map(_hold_out, tasks, label="hiding cells", peak_bytes=_peak_bytes(fit)))
     blocks = replace(whole, rows=rows, handles=handles)
-    data = replace(
-        hiding.applied_to(fit.data),
-        blocks=blocks.deferred(_without, [each.cells for each in held]),
-        rows=np.concatenate(rows),
-        n_gaps=sum(each.n_gaps for each in held),
-    )
-    patches, marginal = data.patches(fit.seed), fit.choice.marginal
-    start = patchwise.begin(patches)
+    blocks = blocks.deferred(_without, [each.cells for each in held])
+
+    def part(patches: slice) -> Prepared:
+        return replace(
+            hiding.applied_to(fit.data),
+            blocks=replace(blocks, rows=rows[patches], handles=blocks.handles[patches]),
+            rows=np.concatenate(rows[patches]),
+            n_gaps=sum(each.n_gaps for each in held[patches]),
+        )
+
+    # As in the search, the marginal model comes from one patch.
+    data, middle, marginal = part(slice(None)), len(chosen) // 2, fit.choice.marginal
+    patches, sample = data.patches(fit.seed), part(slice(middle, middle + 1)).patches(fit.seed)
+    start = patchwise.begin(sample)
     for settings, count in _legs(fit):
-        start = patchwise.iterate(engine, patches, start, settings, ROUND_RTOL, count)
+        start = patchwise.iterate(engine, sample, start, settings, ROUND_RTOL, count)
     choice = replace(fit.choice, data=data, marginal=replace(marginal, state=start))
     state = fit_patches(engine, choice, fit.rtol, fit.max_iter).state
     pieces = patches.overlapping(state.shared, state.patches)
