@@ -1,0 +1,1 @@
+"""Regression paths on wide data: LAR, the lasso, dgLARS and ridge."""

@@ -1,0 +1,209 @@
+"""`ridge_path`: ridge regression at every penalty, from one singular value decomposition."""
+
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from big_trcm.data.matrix import Dim
+from big_trcm.decomposition.svd import svd
+from big_trcm.decomposition.svd_standardizing import reciprocal
+from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.passes import Engine
+from big_trcm.linalg.checking import is_count
+from big_trcm.regression.families import family_named
+from big_trcm.regression.problem import Problem
+from big_trcm.regression.result import Path, criteria, validation_table
+
+_N_PENALTIES = 100
+# A singular value below this share of the largest is rounding error.
+_NEGLIGIBLE = 1e-11
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RidgePath(Path):
+    """Ridge regression along a grid of penalties. `coefficients` and `predict` take any penalty.
+
+    Attributes
+    ----------
+    gamma, intercept : numpy.ndarray of shape (steps,)
+    predictors : pandas.Index
+    deviance, df, aic, bic : numpy.ndarray of shape (steps,)
+        The deviance is the residual sum of squares, and ``df`` the trace of the hat matrix.
+    cv : pandas.DataFrame
+        ``gamma``, the leave-one-out mean squared error as ``deviance``, and its ``std_error``.
+    """
+
+    s: np.ndarray
+    vt: Any
+    #: The centered response along each left singular vector.
+    projection: np.ndarray
+    mean: np.ndarray
+    inverse_norm: np.ndarray
+
+    def __repr__(self) -> str:
+        return (
+            f"RidgePath({len(self.gamma)} penalties from gamma={self.gamma[0]:.4g} to "
+            f"{self.gamma[-1]:.4g}, {len(self.predictors):,} predictors)"
+        )
+
+    @property
+    def coef(self) -> np.ndarray:
+        """The coefficients in the data's units, as (steps, predictors). Computed on each use."""
+        return self._coefficients(self.gamma[:, None])
+
+    def _coefficients(self, gamma: Any) -> np.ndarray:
+        weights = self.projection / (self.s + gamma / self.s)
+        return np.asarray(weights @ self.vt) * self.inverse_norm
+
+    def _fit_at(self, gamma: float) -> tuple[float, np.ndarray, np.ndarray]:
+        coefficients = self._coefficients(gamma)
+        used = np.flatnonzero(coefficients)
+        return self.y.mean() - self.mean @ coefficients, used, coefficients[used]
+
+
+def ridge_path(
+    x: Any,
+    y: Any,
+    gamma: Any = None,
+    *,
+    scale: bool = True,
+    rank: int | None = None,
+    dim: Dim = None,
+    variable: Hashable | None = None,
+    memory: int | str | None = None,
+    scratch: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    rtol: float = 1e-8,
+    max_iter: int = 300,
+    progress: bool | None = None,
+) -> RidgePath:
+    """Compute ridge regression and its leave-one-out error at many penalties, from one SVD.
+
+    With ``z`` the centered predictors of unit length, it minimizes ``‖y − b − zβ‖² + γ‖β‖²``. With
+    ``scale=False``, γ is the ``alpha`` of scikit-learn's ``Ridge``.
+
+    Parameters
+    ----------
+    x, y, scale, dim, variable
+        As in `lars_path`.
+    gamma : array-like, optional
+        Positive penalties. By default 100, which span the squared singular values.
+    rank : int, optional
+        Use only this many leading components, where both sides of ``x`` are long.
+    memory, scratch, seed, rtol, max_iter, progress
+        As in `svd`.
+
+    Returns
+    -------
+    RidgePath
+
+    Examples
+    --------
+    >>> path = ridge_path([[1, 1], [1, -1], [-1, 1], [-1, -1]], [9, 7, 3, 1], gamma=[1, 3])
+    >>> path.coef
+    array([[0.75, 0.25],
+           [1.5 , 0.5 ]])
+    """
+    penalties = _checked_penalties(gamma)
+    problem = Problem.of(x, y, family_named("gaussian"), dim, variable)
+    n, p = problem.layout.matrix_shape
+    if rank is not None and not is_count(rank, min(n - 1, p)):
+        raise ValueError(f"rank={rank!r} must be a whole number from 1 to {min(n - 1, p)}.")
+    rank = rank or min(n - 1, p)
+    with Engine(memory, scratch, progress) as engine:
+        _check_size(engine, min(n, p), rank)
+        _check_complete(engine, problem)
+    factors = svd(
+        problem.values.astype(float, copy=False),  # Small penalties need every digit.
+        rank,
+        center="columns",
+        scale="columns" if scale else None,
+        dim=problem.layout.column_axes,
+        memory=memory,
+        scratch=scratch,
+        seed=seed,
+        rtol=rtol,
+        max_iter=max_iter,
+        progress=progress,
+    )
+    rank = int(np.sum(factors.s > _NEGLIGIBLE * factors.s[0]))
+    if rank == 0:
+        raise ValueError("Every predictor is constant, so there is nothing to regress on.")
+    u, vt = factors.u[..., :rank].reshape(n, rank), factors.vt[:rank].reshape(rank, p)
+    mean, spread = factors.columns.mean, factors.columns.scale
+    assert mean is not None
+    s = factors.s[:rank] / (1 if spread is None else np.sqrt(n))
+    inverse_norm = np.ones(p) if spread is None else reciprocal(np.sqrt(n) * spread)
+    if penalties is None:
+        penalties = np.geomspace(100 * s[0] ** 2, s[-1] ** 2 / 100, _N_PENALTIES)
+
+    centered = problem.y - problem.y.mean()
+    projection = np.asarray(centered @ u)
+    kept = 1 / (1 + penalties / s[:, None] ** 2)
+    residuals = centered[:, None] - np.asarray(u @ (kept * projection[:, None]))
+    leverage = 1 / n + np.asarray(u**2 @ kept)
+    offsets = np.asarray(vt @ (mean * inverse_norm)) * projection / s
+    deviance, df = np.sum(residuals**2, axis=0), 1 + kept.sum(axis=0)
+    with np.errstate(divide="ignore"):
+        misfit = problem.family.misfit(problem.y, deviance)
+    return RidgePath(
+        gamma=penalties,
+        intercept=problem.y.mean() - offsets @ kept,
+        deviance=deviance,
+        df=df,
+        **criteria(misfit, df + 1, n),
+        cv=validation_table(penalties, (residuals / (1 - leverage)) ** 2, np.ones(n)),
+        predictors=problem.predictors,
+        family="gaussian",
+        link="identity",
+        converged=factors.converged,
+        n_iter=factors.n_iter,
+        n_passes=engine.n_passes + factors.n_passes,
+        predictor_dims=problem.predictor_dims,
+        predictor_axes=problem.layout.column_axes,
+        y=problem.y,
+        s=s,
+        vt=vt,
+        projection=projection,
+        mean=mean,
+        inverse_norm=inverse_norm,
+    ).read_from(problem.data.sources)
+
+
+def _checked_penalties(gamma: Any) -> np.ndarray | None:
+    if gamma is None:
+        return None
+    penalties = np.unique(np.asarray(gamma, float))[::-1].copy()
+    if not (len(penalties) and np.isfinite(penalties).all() and penalties[-1] > 0):
+        raise ValueError(f"gamma={gamma!r} must be one or more positive numbers.")
+    return penalties
+
+
+def _check_size(engine: Engine, short: int, rank: int) -> None:
+    if (needed := 32 * short * rank) > engine.plan.budget:
+        raise MemoryBudgetError(
+            f"A ridge path on {rank:,} components needs about {needed / 1e6:,.1f} MB, but the "
+            f"budget is {engine.plan.budget / 1e6:,.1f} MB. Raise memory=, or lower rank=."
+        )
+
+
+def _check_complete(engine: Engine, problem: Problem) -> None:
+    """`svd` would fill gaps by itself, and the coefficients would not say so."""
+    source = problem.source(engine)
+    source.keep = False
+    _, notes = source.sweep(
+        _incomplete, source.tiles.rows, None, label="looking for gaps", extra_bytes=0
+    )
+    if len(numbers := np.concatenate(notes)):
+        problem.refuse_gap(int(numbers.min()))
+
+
+def _incomplete(tiles: Sequence[Any], numbers: np.ndarray, _: None) -> tuple[int, np.ndarray]:
+    if scipy.sparse.issparse(tiles[0]):
+        entries = tiles[0].tocoo()
+        return 0, numbers[entries.row[~np.isfinite(entries.data)]]
+    return 0, numbers[~np.all([np.isfinite(tile).all(axis=1) for tile in tiles], axis=0)]
