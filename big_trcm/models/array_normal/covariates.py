@@ -64,8 +64,8 @@ class Design:
         count = 1 + values.shape[1]
         if n_replicates <= count:
             raise ValueError(
-                f"Each cell's mean has {count} coefficients, which leaves nothing of {n_replicates} "
-                "replicates to tell the covariances. Give more replicates, or a simpler mean."
+                f"Each cell's mean has {count} coefficients, which leaves nothing of "
+                f"{n_replicates} replicates for the covariances. Give more, or a simpler mean."
             )
         center, spread = values.mean(axis=0), np.ptp(values, axis=0)
         spread = np.where(spread > 0, spread, np.inf)

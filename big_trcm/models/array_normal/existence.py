@@ -104,8 +104,8 @@ class Watched(Structure):
             inflation = np.inf
         if not inflation < 1 / _LEAST_OWN_VARIANCE:
             raise ValueError(
-                f"The covariance of the axis {self.dim!r} became singular, so the likelihood has no "
-                "maximum. Some of its slices are copies or sums of others, as after centering, or "
-                f"gaps leave too little data. {CURE}."
+                f"The covariance of the axis {self.dim!r} became singular, so the likelihood has "
+                "no maximum. Some of its slices are copies or sums of others, as after centering, "
+                f"or gaps leave too little data. {CURE}."
             )
         return found

@@ -155,12 +155,12 @@ class ArrayNormal(Result):
         return conditional_mean(y, *covariances, mean=mean, **options)
 
     def log_likelihood(self, y: Any, *, covariates: Any = None, **options: Any) -> float:
-        """The log density of the observed cells. ``options`` go to `log_likelihood`."""
+        """The log density of the observed cells. ``options`` go to the solver."""
         covariances, mean = self._for(y, covariates, options)
         return likelihood.log_likelihood(y, covariances, mean=mean, **options)
 
     def sphere(self, y: Any, *, covariates: Any = None, **options: Any) -> Any:
-        """Remove the mean and all correlations. ``options`` go to `sphere`."""
+        """Remove the mean and all correlations. ``options`` are as in `impute`."""
         covariances, mean = self._for(y, covariates, options)
         return sphering.sphere(y, covariances, mean=mean, **options)
 
@@ -169,14 +169,14 @@ class ArrayNormal(Result):
     ) -> Any:
         """Draw an array like the data, or one with this many replicates.
 
-        ``options`` go to `sample`: ``n`` stacks several draws, and ``seed`` changes them.
+        Of the ``options``, ``n`` stacks several draws, ``seed`` changes them, ``out`` stores them.
         """
         labels = list(self.labels)
         if n_replicates is not None:
             if self.replicates is None or not is_count(n_replicates):
                 raise ValueError(
-                    f"n_replicates={n_replicates!r} must be a whole number, at least 1, and needs a "
-                    "model with replicates=. For several whole arrays, pass n=."
+                    f"n_replicates={n_replicates!r} must be a whole number, at least 1, and needs "
+                    "a model with replicates=. For several whole arrays, pass n=."
                 )
             labels[self.replicates] = pd.RangeIndex(n_replicates)
         coords = coordinates_of(dict(zip(self.dims, labels, strict=True)))

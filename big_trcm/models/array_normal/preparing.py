@@ -8,7 +8,7 @@ import numpy as np
 
 from big_trcm.data.inputs import Labelled
 from big_trcm.data.survey import check_finite, check_observed
-from big_trcm.engine.blocks import RowBlocks, cache
+from big_trcm.engine.blocks import RowBlocks, cache, regroup, split_rows
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Identity
@@ -40,7 +40,10 @@ def prepare(engine: Engine, x: Labelled, request: Request, has_prior: bool) -> P
     order = request.order
     shape = tuple(x.shape[axis] for axis in order)
     blocks = row_blocks(engine, x.values, Layout(x.shape, order[:1], order[1:]), x.dtype)
-    if not (blocks.shelves or isinstance(x.values, np.ndarray)):
+    height = max(engine.plan.block_bytes // (8 * blocks.shape[1]), 1)
+    if max(map(len, blocks.rows)) > height:
+        blocks = regroup(engine, blocks, split_rows(np.arange(shape[0]), height))
+    elif not (blocks.shelves or isinstance(x.values, np.ndarray)):
         blocks = cache(engine, blocks)
     counts, lowest, highest = _by_slice(engine, blocks, shape, _extent, [np.add, np.fmin, np.fmax])
     check_observed(counts[0])

@@ -15,8 +15,8 @@ from big_trcm.models.likelihood.structures import POWERS, Structure
 
 _STRUCTURES = ("full", "identity", "diagonal", "l2", "l1", "autoregressive", "factor")
 _MEANS = ("auto", "zero", "constant", "additive", "cell", "regression")
-# Any other structure would shrink the variance of one replicate, and make that one the mean.
-_BESIDE_CELL_MEANS = ("identity", "full", "autoregressive")
+# Any other structure would shrink the variance along the directions that the mean takes away.
+_BESIDE_CELL_MEANS = ("identity", "full")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +83,8 @@ class Request:
 def axis_number(dims: Sequence[Hashable], axis: Any, argument: str) -> int:
     if isinstance(axis, Hashable) and axis in dims:
         return dims.index(axis)
-    if isinstance(axis, Integral) and not isinstance(axis, bool):
-        if -len(dims) <= int(axis) < len(dims):
-            return int(axis) % len(dims)
+    if isinstance(axis, Integral) and -len(dims) <= int(axis) < len(dims):
+        return int(axis) % len(dims)
     raise ValueError(
         f"{argument} names {axis!r}, which is not an axis of the data. Give one of {tuple(dims)}, "
         f"or a number from 0 to {len(dims) - 1}."
