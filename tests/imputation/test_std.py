@@ -75,7 +75,7 @@ def test_tiny_arrays(shape, rows):
     x = hide(low_rank(*shape) + 10, 0.3)
     done = bt.impute(x, rows=rows, std=True)
     assert_array_equal(np.isnan(done.std), np.isnan(done.filled))
-    assert_array_equal((done.std > 0) & (done.std < 1e3), np.isnan(x) & ~np.isnan(done.filled))
+    assert_array_equal((done.std > 0.01) & (done.std < 1e3), np.isnan(x) & ~np.isnan(done.filled))
 
 
 def test_complete_data_has_no_error():

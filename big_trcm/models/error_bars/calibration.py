@@ -15,6 +15,8 @@ from scipy.special import expit, ndtri
 from big_trcm.models.error_bars.evidence import Filling, evidence
 
 COVERAGE = 0.9
+#: A new error exceeds the largest of n with a chance of 1 / (n + 1).
+FEWEST_ERRORS = 9
 
 _HALF_WIDTH = float(ndtri((1 + COVERAGE) / 2))
 # This many times the check loss is about a log likelihood, if errors are normal.
@@ -49,9 +51,7 @@ def calibrate(
     ``spread``, that of the data, stands in for the errors if they are too few to have a quantile.
     """
     scores = np.log(np.maximum(np.abs(errors), _LEAST_ERROR * spread) / _HALF_WIDTH) - raw
-    # A new error exceeds the one of this rank among n with a chance of 1 - rank / (n + 1).
-    rank = COVERAGE * (len(scores) + 1)
-    if rank > len(scores):
+    if len(scores) < FEWEST_ERRORS:
         none = np.zeros(features.shape[1])
         return Calibration(float(scores.max(initial=math.log(spread))), none, none, none)
     lowest, highest = np.quantile(features, [0.002, 0.998], axis=0)

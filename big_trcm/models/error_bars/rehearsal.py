@@ -15,7 +15,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.operators import Identity
 from big_trcm.models import patchwise
-from big_trcm.models.error_bars.calibration import Calibration, calibrate
+from big_trcm.models.error_bars.calibration import FEWEST_ERRORS, Calibration, calibrate
 from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence
 from big_trcm.models.factors import Settings
 from big_trcm.models.fitting import Fit, fit_patches
@@ -103,13 +103,19 @@ def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Ca
             for kind, (about, errors) in kinds.items():
                 shifted = about.raw + (level - typical)
                 scored.setdefault(kind, []).append((shifted, about.features, errors))
-    sample = fit.data.scaling.standardize(fit.data.sample)
-    spread = math.sqrt(np.nanmean(np.square(sample, dtype=float))) or 1.0
     calibrations = {}
     for kind, parts in scored.items():
         raw, features, errors = map(np.concatenate, zip(*parts, strict=True))
-        calibrations[kind] = calibrate(raw, features, errors, spread)
+        calibrations[kind] = calibrate(raw, features, errors, _spread(fit.data, len(errors)))
     return calibrations
+
+
+def _spread(data: Prepared, n_errors: int) -> float:
+    """That of the standardized data. If it is too small to rehearse on, the means may have fitted
+    it exactly, so they are left in."""
+    if n_errors < FEWEST_ERRORS:
+        return float(np.nanstd(data.sample / np.median(data.scaling.scale))) or 1.0
+    return float(np.nanstd(data.scaling.standardize(data.sample), dtype=float)) or 1.0
 
 
 def _affordable(fit: Fit, n_patches: int) -> int:
