@@ -28,13 +28,10 @@ from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 from big_trcm.linalg.stopping import ConvergenceWarning
-<<<<<<< ours
-from big_trcm.models.fit_trcm import fit_trcm
-from big_trcm.models.marginals import Marginal
-=======
 from big_trcm.models.array_normal.fitting import fit_array_normal
 from big_trcm.models.array_normal.model import ArrayNormal, ArrayPosterior
->>>>>>> theirs
+from big_trcm.models.fit_trcm import fit_trcm
+from big_trcm.models.marginals import Marginal
 from big_trcm.models.ratings.predictor import PREDICTOR_TYPES
 from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location, StorageOptions, resolve
