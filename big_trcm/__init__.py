@@ -34,6 +34,10 @@ from big_trcm.models.fit_trcm import fit_trcm
 from big_trcm.models.marginals import Marginal
 from big_trcm.models.ratings.predictor import PREDICTOR_TYPES
 from big_trcm.models.trcm import TRCM
+from big_trcm.regression.curve import Curve
+from big_trcm.regression.lars import dglars_path, lars_path
+from big_trcm.regression.ridge import RidgePath, ridge_path
+from big_trcm.regression.sparse_path import SparsePath
 from big_trcm.storage.locations import Location, StorageOptions, resolve
 from big_trcm.storage.record import DamagedStoreError
 
@@ -61,11 +65,14 @@ __all__ = [
     "LowRankPlusDiagonal",
     "MemoryBudgetError",
     "Ratings",
+    "RidgePath",
     "SparseCovariance",
+    "SparsePath",
     "SparsePrecision",
     "Tucker",
     "conditional_mean",
     "cur",
+    "dglars_path",
     "fit_array_normal",
     "fit_trcm",
     "fraa",
@@ -74,10 +81,12 @@ __all__ = [
     "identity_test",
     "ifraa",
     "impute",
+    "lars_path",
     "load",
     "open_array",
     "read_nifti",
     "read_ratings",
+    "ridge_path",
     "sparse_covariance",
     "svd",
     "tucker",
@@ -103,6 +112,9 @@ _SAVED_TYPES = (
     Lines,
     Marginal,
     LowRankPlusDiagonal,
+    Curve,
+    RidgePath,
+    SparsePath,
     SparseCovariance,
     SparsePrecision,
     SVD,
