@@ -7,17 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
-# Where several fit equally well, the earlier is less likely to be there by chance.
-_SEPARATORS = ("\t", ";", "|", ",", " ")
+from big_trcm.data.delimited import SEPARATORS, Record, records
+
 _SAMPLE = 20
-_MISSING = {"", "n/a", "na", "nan", "#n/a", "null", "none"}
+_MISSING = {"", "n/a", "na", "#n/a", "null", "none"}
 # Blank lines and comments, but not a spreadsheet's error codes.
 _SKIPPED = re.compile(r"\s*($|#(?!N/A|[A-Z/0]+[!?]))")
-_NUMBER = re.compile(r"[+−-]?(\d+[.,]?\d*|[.,]\d+)(e[+−-]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[+−-]?((\d+[.,]?\d*|[.,]\d+)(e[+−-]?\d+)?|inf|nan)", re.IGNORECASE)
 _COULD_BE_THOUSANDS = re.compile(r"[+−-]?[1-9]\d{0,2},\d{3}")
-
-#: A line's number, from 1, and its cells.
-Record = tuple[int, list[str]]
 
 
 def read_table(path: str) -> pd.DataFrame:
@@ -26,12 +23,13 @@ def read_table(path: str) -> pd.DataFrame:
         lines = Path(path).read_text("utf-8-sig").splitlines()
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    filled = [(n, line) for n, line in enumerate(lines, 1) if not _SKIPPED.match(line)]
+    lines = ["" if _SKIPPED.match(line) else line for line in lines]
+    sample = [*filter(None, lines)][:_SAMPLE]
     try:
-        separator = max(_SEPARATORS, key=lambda each: _fit(_records(filled[:_SAMPLE], each)))
-        header, body = _split(_records(filled, separator))
+        separator = max(SEPARATORS, key=lambda each: _fit(_records(sample, each)))
+        header, body = _split(_records(lines, separator))
     except csv.Error as error:
-        raise ValueError(f"{path} is not a table of text ({error}).") from error
+        raise ValueError(f"{path} is not a table of text ({error.args[0]}).") from error
     if not body:
         raise ValueError(
             f"{path} has no rows of numbers separated by tabs, commas, semicolons or spaces."
@@ -47,14 +45,10 @@ def read_table(path: str) -> pd.DataFrame:
     return _named(table, header, path)
 
 
-def _records(lines: list[tuple[int, str]], separator: str) -> list[Record]:
-    records = []
-    for number, line in lines:
-        text = " ".join(line.split()) if separator == " " else line
-        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-        if any(cells := [cell.strip() for cell in cells]):
-            records.append((number, cells))
-    return records
+def _records(lines: list[str], separator: str) -> list[Record]:
+    if separator == " ":
+        lines = [" ".join(line.split()) for line in lines]
+    return list(records("\n".join(lines).encode(), separator))
 
 
 def _is_value(cell: str) -> bool:
@@ -65,24 +59,24 @@ def _holds_values(cells: list[str]) -> bool:
     return any(cell and _is_value(cell) for cell in cells)
 
 
-def _split(records: list[Record]) -> tuple[list[str], list[Record]]:
+def _split(rows: list[Record]) -> tuple[list[str], list[Record]]:
     """The header and the body, which begins where numbers stand as they do in a typical row."""
-    candidates = [k for k, (_, cells) in enumerate(records) if _holds_values(cells)]
+    candidates = [k for k, (_, cells) in enumerate(rows) if _holds_values(cells)]
     if not candidates:
         return [], []
-    typical = records[candidates[len(candidates) // 2]][1]
+    typical = rows[candidates[len(candidates) // 2]][1]
     numeric = [k for k, cell in enumerate(typical) if cell and _is_value(cell)]
 
     def is_alike(cells: list[str]) -> bool:
         return 2 * sum(_is_value(cells[k]) for k in numeric if k < len(cells)) > len(numeric)
 
-    first = next(k for k in candidates if is_alike(records[k][1]))
-    return records[first - 1][1] if first else [], records[first:]
+    first = next(k for k in candidates if is_alike(rows[k][1]))
+    return rows[first - 1][1] if first else [], rows[first:]
 
 
-def _fit(records: list[Record]) -> tuple[float, ...]:
+def _fit(rows: list[Record]) -> tuple[float, ...]:
     """The right separator leaves numbers in the most rows, under a header of their width."""
-    header, body = _split(records)
+    header, body = _split(rows)
     if not body:
         return ()
     first = body[0][1]
@@ -95,29 +89,28 @@ def _usual_width(body: list[Record], path: str) -> int:
     for number, cells in body:
         if len(cells) < width or any(cells[width:]):
             raise ValueError(
-                f"{path}, line {number}: found {len(cells)} cells, but most lines have {width}. "
-                "Correct or remove that line."
+                f"{path}, line {number + 1}: found {len(cells)} cells, but most lines have "
+                f"{width}. Correct or remove that line."
             )
     return width
 
 
 def _check_commas(body: list[Record], path: str) -> None:
     """A comma in a number is its decimal mark, provided that the file shows it to be."""
-    commas = [(n, c) for n, cells in body for c in cells if "," in c and _NUMBER.fullmatch(c)]
-    unclear = [(n, cell) for n, cell in commas if _COULD_BE_THOUSANDS.fullmatch(cell)]
-    pointed = (c for _, cells in body for c in cells if "." in c and _NUMBER.fullmatch(c))
-    if unclear and (len(unclear) == len(commas) or any(pointed)):
+    numbers = [(n, cell) for n, cells in body for cell in cells if _NUMBER.fullmatch(cell)]
+    commas = [(n, cell) for n, cell in numbers if "," in cell]
+    unclear = all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in commas)
+    if commas and (unclear or any("." in cell for _, cell in numbers)):
         raise ValueError(
-            f"{path}, line {unclear[0][0]}: the comma in {unclear[0][1]!r} could mark decimals or "
-            "thousands. Save the numbers with decimal points and no grouping."
+            f"{path}, line {commas[0][0] + 1}: the comma in {commas[0][1]!r} leaves it open which "
+            "mark is for decimals. Save the numbers with decimal points and no grouping."
         )
 
 
 def _value(cell: str) -> float | str:
-    try:
+    if _NUMBER.fullmatch(cell):
         return float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return float("nan") if cell.casefold() in _MISSING else cell
+    return float("nan") if cell.casefold() in _MISSING else cell
 
 
 def _named(table: pd.DataFrame, header: list[str], path: str) -> pd.DataFrame:

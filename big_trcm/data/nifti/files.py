@@ -118,7 +118,7 @@ class VolumeFile:
     def of(cls, image: Any) -> "VolumeFile":
         """Describe an image on disk. A plain file that is too short is refused here."""
         stored, path = image.dataobj, image.file_map["image"].filename
-        if 0 in image.shape or sum(length > 1 for length in image.shape[3:]) > 1:
+        if min(image.shape) < 1 or sum(length > 1 for length in image.shape[3:]) > 1:
             raise ValueError(
                 f"{path} has shape {image.shape}, but a volume or one series of volumes is needed."
             )

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Grid:
     @classmethod
     def of(cls, image: Any) -> "Grid":
         header = image.header
-        qform, qform_code = header.get_qform(coded=True)
+        qform, qform_code = _qform(header)
         affine = header.get_best_affine() if image.affine is None else image.affine
         if not np.isfinite(affine).all():
             raise ValueError(
@@ -43,7 +44,7 @@ class Grid:
             affine,
             qform if qform_code else affine,
             int(header["sform_code"]),
-            int(qform_code),
+            qform_code,
             units(header)[0],
             2 if isinstance(header, extra("nibabel").Nifti2Header) else 1,
         )
@@ -99,6 +100,14 @@ class Grid:
         recorded = {"source_digests": [*map(path_digest, sources)]}
         labels = xr.Variable("voxel", voxels, self.to_attrs() | recorded)
         return {"voxel": labels} | {name: xr.Variable("voxel", values) for name, values in along}
+
+
+def _qform(header: Any) -> tuple[Any, int]:
+    """A quaternion that is no rotation counts as absent, as it does no harm beside an sform."""
+    with suppress(ValueError):
+        if header["qform_code"] and np.isfinite(qform := header.get_qform()).all():
+            return qform, int(header["qform_code"])
+    return None, 0
 
 
 def path_digest(resolved: str) -> str:

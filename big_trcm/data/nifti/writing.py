@@ -162,7 +162,9 @@ def _header(grid: Grid, data: Labelled, is_single: bool) -> Any:
     header = nibabel.Nifti2Header() if is_wide else nibabel.Nifti1Header()
     header.set_data_shape(shape)
     header.set_data_dtype(data.dtype)
-    header.set_qform(grid.qform, grid.qform_code)
+    header["pixdim"][1:4] = np.linalg.norm(grid.affine[:3, :3], axis=0)
+    if grid.qform_code:  # Not every affine can be written as one.
+        header.set_qform(grid.qform, grid.qform_code)
     header.set_sform(grid.affine, grid.sform_code)
     step = _repetition_time(data)
     header.set_xyzt_units(grid.space_unit, "sec" if step else "unknown")

@@ -16,7 +16,9 @@ _YEAR_LAST = (
     r"^(?P<a>\d\d?)(?P<mark>[./-]) ?(?P<b>\d\d?)[./-] ?(?P<year>\d{4}|\d\d)(?P<rest>\D.*|)$"
 )
 # Three parts, or the parser would take what is lacking from today's date.
-_WHOLE_DATE = r"^\d{4}[./-]\d\d?[./-]\d|\d.*\pL{3}.*[ ,/-]\d\d|\pL{3}.*\d[a-z]*[ ,/-]+\d\d"
+_WHOLE_DATE = (
+    r"^\d{4}[./-]\d\d?[./-]\d|(\d.*\pL{3}.*|\pL{3}.*\d[a-z]*[ ,/-]*)[ ,/-](\d\d){1,2}([^:\d]|$)"
+)
 _TIME_ADVICE = "Pass time_format= (as in '%d/%m/%Y'), or time=False to leave the times out"
 
 
@@ -59,7 +61,9 @@ class Cells:
     def of(cls, column: pa.Array | pa.ChunkedArray) -> Self:
         """Encode a column of strings, without their padding."""
         encoded = pa.chunked_array(column).dictionary_encode().combine_chunks()
-        codes, texts = encoded.indices.to_numpy(), pc.utf8_trim_whitespace(encoded.dictionary)
+        codes = encoded.indices.to_numpy()
+        # Files that were joined end to end keep their byte-order marks.
+        texts = pc.utf8_trim_whitespace(pc.utf8_ltrim(encoded.dictionary, "\N{BYTE ORDER MARK}"))
         if texts.equals(encoded.dictionary):
             return cls(codes, texts)
         merged = texts.dictionary_encode()
@@ -125,6 +129,8 @@ class Cells:
         year_last = self.matching(_YEAR_LAST)
         self.refuse(~(year_last | self.matching(_WHOLE_DATE)), problem)
         texts = self._year_first(year_last) if year_last.any() else self.texts.to_pandas()
+        # The parser would take GMT+2 as POSIX does, for two hours behind.
+        texts = texts.str.replace(r"(?:GMT|UTC)([+-])", r"\1", regex=True)
         is_iso = texts.str.fullmatch(r"\d{4}-\d\d?-\d\d?([T ][\d:.]+(Z|[+-][\d:]+)?)?").all()
         return self._dates(texts, "ISO8601" if is_iso else "mixed", problem)
 

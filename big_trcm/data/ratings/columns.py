@@ -84,7 +84,7 @@ def _position(role: str, key: Hashable, header: Sequence[Hashable], where: str) 
 
 
 def _plain(name: Hashable) -> str:
-    return re.sub(r"[\s_.-]", "", str(name)).casefold()
+    return re.sub(r"[\s_.#-]", "", str(name)).casefold()
 
 
 def _listed(header: Sequence[Hashable]) -> str:

@@ -3,24 +3,17 @@
 import codecs
 import csv
 import functools
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeAlias
 
+from big_trcm.data import delimited
+from big_trcm.data.delimited import SEPARATORS, Record, delimiter, single_byte
 from big_trcm.data.ratings.columns import ColumnError, Columns
 
-#: The first records of a file, each with its line.
-Sample: TypeAlias = list[tuple[int, list[str]]]
-
-# Where several fit equally well, the earlier is less likely to be there by chance.
-_SEPARATORS = ("\t", "::", ";", ",", "|", " ")
-# Parsers take one byte, so any longer separator is first replaced by this.
-_STAND_IN = "\x1f"
 _SAMPLE = 100
 _NUMERIC = re.compile(r"[+−-]?[.,]?\d[\d.,]*(e[+-]?\d+)?|[+-]?(nan?|inf)", re.IGNORECASE)
 _TIMELIKE = re.compile(
@@ -66,7 +59,7 @@ class Dialect:
 
     @property
     def delimiter(self) -> str:
-        return _delimiter(self.separator)
+        return delimiter(self.separator)
 
     def boundary(self, window: bytes) -> int | None:
         """Where a record, or a film, begins in bytes taken from anywhere in the file."""
@@ -80,35 +73,12 @@ class Dialect:
         return end and end.end()
 
 
-def records(data: bytes, separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line, from 0, and the unpadded cells of each record, less empty ones at its end.
-
-    A `csv.Error` gets the line as its second argument.
-    """
-    text = io.TextIOWrapper(io.BytesIO(single_byte(data, separator)), "utf-8", newline="")
-    delimiter = _delimiter(separator)
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 0
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
-            line = reader.line_num
-    except csv.Error as error:
-        raise csv.Error(str(error), line) from None
-
-
-def single_byte(data: bytes, separator: str) -> bytes:
-    """The data with a separator that a parser can take, and no padding after a closing quote."""
-    delimiter = _delimiter(separator).encode()
-    if separator.encode() != delimiter:
-        data = data.replace(separator.encode(), delimiter)
-    if delimiter != b" " and b'"' in data:
-        data = re.sub(rb'"(?<!"") +(?=[%s\r\n]|\Z)' % re.escape(delimiter), b'"', data)
-    return data
+def records(data: bytes, separator: str, *, strict: bool) -> Iterator[Record]:
+    """Yield each record without the empty cells at its end."""
+    for line, cells in delimited.records(data, separator, strict=strict):
+        while not cells[-1]:
+            cells.pop()
+        yield line, cells
 
 
 def sniff(head: bytes, columns: Columns, separator: str | None, where: str) -> Dialect | None:
@@ -123,7 +93,7 @@ def sniff(head: bytes, columns: Columns, separator: str | None, where: str) -> D
         separator = separator or (netflix["separator"] or b",").decode()
         return _netflix(separator, start + netflix.start("heading"), columns, where)
 
-    present = [separator] if separator else [each for each in _SEPARATORS if each.encode() in body]
+    present = [separator] if separator else [each for each in SEPARATORS if each.encode() in body]
     samples = {each: _sample(body, each) for each in present or [","]}
     if not all(samples.values()):
         return None
@@ -133,7 +103,7 @@ def sniff(head: bytes, columns: Columns, separator: str | None, where: str) -> D
     width = len(header) or _usual_width(sample)[1]
     numeric = [k for k, cell in enumerate(cells) if _NUMERIC.fullmatch(cell)]
     spare = single_byte(b"".join(lines[line : line + 1]), separator).rstrip(b"\r\n")
-    n_spare = len(spare) - len(spare.rstrip(_delimiter(separator).encode()))
+    n_spare = len(spare) - len(spare.rstrip(delimiter(separator).encode()))
     return Dialect(
         separator,
         start + sum(map(len, lines[:line])),
@@ -156,7 +126,7 @@ def _netflix(separator: str, start: int, columns: Columns, where: str) -> Dialec
 
 
 def _find_columns(
-    samples: dict[str, Sample], columns: Columns, where: str
+    samples: dict[str, list[Record]], columns: Columns, where: str
 ) -> tuple[str, int, list[str], dict[str, int]]:
     """The separator, the first record of ratings, the header and the position of each role."""
     usual = {each: _usual_width(sample) for each, sample in samples.items()}
@@ -164,10 +134,16 @@ def _find_columns(
     ranked = sorted(samples, key=lambda each: 2 * fits[each] <= max(fits.values()))
     for separator in ranked:
         for k, (_, cells) in enumerate(samples[separator]):
+            if separator == " " and cells[0] == "#":  # As numpy writes a header.
+                cells = cells[1:]
             with suppress(ColumnError):
                 positions = columns.find(cells, where)
                 # Nothing that could be a rating is passed over, as a title or as the header.
-                if any(_rates(each, positions) for _, each in samples[separator][: k + 1]):
+                above, below = samples[separator][: k + 1], samples[separator][k + 1 :]
+                if any(
+                    _rates(each, positions) and not _stands_out(each, below, positions)
+                    for _, each in above
+                ):
                     break
                 # Positions fit any line, so there only words can tell a header from a bad line.
                 wordy = separator == ranked[0] and not any(map(_NUMERIC.fullmatch, cells))
@@ -188,7 +164,14 @@ def _find_columns(
     first = next((k for k, (_, cells) in enumerate(sample) if not _is_title(cells)), 0)
     *_, value, last = next(cells for _, cells in sample if len(cells) == width)
     timed = bool(_TIMELIKE.fullmatch(last) and not _TIMELIKE.fullmatch(value))
-    return ranked[0], first, [], columns.find_unnamed(width, timed, where)
+    positions = columns.find_unnamed(width, timed, where)
+    (line, cells), *below = sample[first:]
+    if not columns.given and _rates(cells, positions) and _stands_out(cells, below, positions):
+        raise ValueError(
+            f"{where}, line {line + 1}: {cells} could be a title or a rating. Remove a title, or "
+            "pass row=0, column=1, value=2 to read it as a rating."
+        )
+    return ranked[0], first, [], positions
 
 
 def _rates(cells: list[str], positions: dict[str, int]) -> bool:
@@ -199,14 +182,21 @@ def _rates(cells: list[str], positions: dict[str, int]) -> bool:
     return bool(cells[row] and cells[column] and _NUMERIC.fullmatch(cells[value]))
 
 
-def _sample(head: bytes, separator: str) -> Sample:
-    sample: Sample = []
+def _stands_out(cells: list[str], below: list[Record], positions: dict[str, int]) -> bool:
+    """Whether a record has words for both ids, and all those below it have digits."""
+    ids = positions["row"], positions["column"]
+    others = "".join(cell for _, each in below for k, cell in enumerate(each) if k in ids)
+    return others.isdigit() and all(any(map(str.isalpha, cells[k])) for k in ids)
+
+
+def _sample(head: bytes, separator: str) -> list[Record]:
+    sample: list[Record] = []
     with suppress(csv.Error):  # It is reported, with its line, when the ratings are read.
         sample.extend(islice(records(head, separator, strict=False), _SAMPLE))
     return sample
 
 
-def _usual_width(sample: Sample) -> tuple[int, int]:
+def _usual_width(sample: list[Record]) -> tuple[int, int]:
     """How many records have the commonest width that could hold a rating, and that width."""
     widths = Counter(len(cells) for _, cells in sample if len(cells) >= 3)
     return widths.most_common(1)[0][::-1] if widths else (0, 0)
@@ -216,10 +206,6 @@ def _is_title(cells: list[str]) -> bool:
     """Whether a record above headerless ratings is words alone, a comment or a label."""
     alone = len(cells) == 1 and any(map(str.isalpha, cells[0]))
     return alone or (len(cells) < 3 and (cells[0].startswith("#") or cells[0].endswith(":")))
-
-
-def _delimiter(separator: str) -> str:
-    return separator if len(separator.encode()) == 1 else _STAND_IN
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Finding the files of ratings that a path stands for, and opening them."""
 
-import codecs
 import contextlib
 import glob
 import lzma
@@ -10,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import fsspec
@@ -22,26 +22,22 @@ T = TypeVar("T")
 
 _PARQUET = r"\.(parquet|parq|pq)"
 _PACKED = r"(\.(gz|bz2|xz|zip))?"
-# What MovieLens ships beside its ratings.
-_COMPANIONS = r"(readme|checksums|movies?|tags?|links?|users|genome[-_](scores|tags))"
+# What MovieLens and the Netflix Prize ship beside their ratings.
+_COMPANIONS = (
+    r"(readme|license|checksums|movies?|tags?|links?|users|genome[-_](scores|tags)"
+    r"|movie_titles|probe|qualifying)"
+)
 # What to take from a directory: the first of these that matches the name of any file.
 _IN_DIRECTORY = (
     rf"(mv|combined_data)_\d+\.txt{_PACKED}",
     rf"u\.data{_PACKED}",
     rf"(?!{_COMPANIONS}\.).*({_PARQUET}|\.(csv|tsv|txt|dat){_PACKED})",
 )
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass(frozen=True)
 class File:
-    """A file at a resolved location. ``encoding`` holds unless it has a byte-order mark."""
+    """A file at a URL or an absolute path. A link keeps its own name, which tells the format."""
 
     location: str
     size: int
@@ -56,22 +52,23 @@ class File:
     def compression(self) -> str | None:
         return fsspec.utils.infer_compression(self.location)
 
+    @property
     def is_plain(self) -> bool:
         """Whether it is uncompressed UTF-8, which can be read from any byte on."""
-        with self._open_bytes() as stream:
-            return not self.compression and self._codec(stream) == "utf-8"
+        return not self.compression and self.encoding == "utf-8"
 
     @contextlib.contextmanager
     def open_text(self) -> Iterator[IO[bytes]]:
         """The text as UTF-8 bytes."""
         with self._open_bytes() as stream:
-            codec = self._codec(stream)
             try:
-                yield pa.transcoding_input_stream(pa.PythonFile(stream, "r"), codec, "utf-8")
+                yield pa.transcoding_input_stream(
+                    pa.PythonFile(stream, "r"), self.encoding, "utf-8"
+                )
             except UnicodeError as error:
                 raise ValueError(
-                    f"{self.location} is not {codec} text ({error}). Pass its encoding, as in "
-                    "encoding='cp1252', or save it as CSV in UTF-8."
+                    f"{self.location} is not {self.encoding} text ({error}). Pass its encoding, "
+                    "as in encoding='cp1252' or encoding='utf-16', or save it as CSV in UTF-8."
                 ) from None
 
     @contextlib.contextmanager
@@ -106,12 +103,6 @@ class File:
             raise ValueError(f"{self.location} holds {len(names)} files. Unpack it first.")
         return archive.open(chosen[0])
 
-    def _codec(self, stream: IO[bytes]) -> str:
-        start = stream.read(4)
-        stream.seek(0)
-        marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-        return next(marked, self.encoding)
-
 
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid)
 
@@ -121,7 +112,7 @@ def find_files(
 ) -> list[File]:
     """The files that paths, directories and glob patterns stand for, each group in name order."""
     files = []
-    for location in map(locations.resolve, paths):
+    for location in map(_absolute, paths):
         fs, path = locations.filesystem(location, storage_options)
         if fs.isdir(path):
             listed = fs.find(path, detail=True)
@@ -143,6 +134,11 @@ def find_files(
             place = fs.unstrip_protocol(name) if locations.is_url(location) else name
             files.append(File(place, size or 0, encoding, storage_options))
     return files
+
+
+def _absolute(path: Location) -> str:
+    local = Path(path).expanduser()
+    return str(local.absolute()) if local.is_file() else locations.resolve(path)
 
 
 def describe(files: Sequence[File]) -> str:

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from big_trcm.data.delimited import Record, single_byte
 from big_trcm.data.ratings import netflix
 from big_trcm.data.ratings.batches import Batch, Ids
 from big_trcm.data.ratings.cells import CellError, Cells, Spelling, plain_integers
 from big_trcm.data.ratings.columns import NOUNS
-from big_trcm.data.ratings.dialect import Dialect, records, single_byte
+from big_trcm.data.ratings.dialect import Dialect, records
 from big_trcm.data.ratings.files import File
 
 #: Less text than this is parsed sooner than a kernel is loaded.
@@ -160,7 +161,7 @@ def _evened(block: Block) -> bytes:
     return text.getvalue().encode()
 
 
-def _records(block: Block) -> Iterator[tuple[int, list[str]]]:
+def _records(block: Block) -> Iterator[Record]:
     try:
         yield from records(block.data, block.dialect.separator, strict=True)
     except csv.Error as error:

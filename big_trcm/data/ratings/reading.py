@@ -63,7 +63,7 @@ def read_ratings(
     separator, decimal, time_format : str, optional
         For text that leaves them in doubt, as in ``";"``, ``","`` and ``"%d/%m/%Y"``.
     encoding : str
-        That of text files without a byte-order mark.
+        That of text files, such as ``"cp1252"`` or ``"utf-16"``.
     store : path or URL, optional
         Where to keep the ratings, to be opened again by this function or `big_trcm.load`.
         Without it they are in memory, or in scratch for as long as something refers to them.
@@ -91,16 +91,21 @@ def read_ratings(
     2   bo       7    0.0
     """
     _check_options(duplicates, separator, decimal)
+    columns = Columns(row, column, value, time)
     if isinstance(source, str | os.PathLike):
         source = _stored(locations.resolve(source), storage_options) or source
+    if columns.given and (isinstance(source, Ratings) or scipy.sparse.issparse(source)):
+        raise ValueError(
+            f"{next(iter(columns.given))}= chooses a column of a table, but the source is already "
+            "a matrix. Leave it out."
+        )
     if isinstance(source, Ratings):
+        source = source.without_times() if time is False else source
         if store is None:
             return source
         source.save(store, overwrite=overwrite, storage_options=storage_options)
         return Ratings.open(locations.resolve(store), storage_options, source.sources)
-    options = TextOptions(
-        Columns(row, column, value, time), separator, Spelling(decimal, time_format)
-    )
+    options = TextOptions(columns, separator, Spelling(decimal, time_format))
     with Engine(memory, scratch, progress) as engine:
         batches = _source(engine, source, options, codecs.lookup(encoding).name, storage_options)
         output = None

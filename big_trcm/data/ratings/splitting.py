@@ -16,6 +16,7 @@ from big_trcm.data.ratings.partition import Partition
 Rule: TypeAlias = Callable[[Partition, np.ndarray, np.ndarray], np.ndarray]
 #: Runs a kernel with those arguments on every partition, and combines the results.
 Reduce: TypeAlias = Callable[[Callable[..., Any], Callable[[Any, Any], Any]], Any]
+Seed: TypeAlias = int | tuple[int, ...]
 
 _BINS = 2**16
 
@@ -25,7 +26,7 @@ def check_share(share: float) -> None:
         raise ValueError(f"share={share!r} must be a number between 0 and 1, such as 0.1.")
 
 
-def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: int) -> np.ndarray:
+def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: Seed) -> np.ndarray:
     """A uniform number in [0, 1) for each pair of positions, by the SplitMix64 generator."""
     state = (rows.astype(np.uint64) << np.uint64(32)) | columns.astype(np.uint64)
     state *= np.uint64(0x9E3779B97F4A7C15)
@@ -37,7 +38,7 @@ def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: int) -> np.ndarray:
 
 
 def at_random(
-    share: float, seed: int, _: Partition, rows: np.ndarray, columns: np.ndarray
+    share: float, seed: Seed, _: Partition, rows: np.ndarray, columns: np.ndarray
 ) -> np.ndarray:
     return pair_draws(rows, columns, seed) < share
 
@@ -46,7 +47,9 @@ def from_time(at: Any, time_range: np.ndarray) -> Rule:
     """Hold out the ratings from ``at`` on, which must leave some on either side."""
     dated, start = time_range.dtype.kind == "M", at
     if not isinstance(at, Real):
-        stamp = pd.to_datetime(at, utc=True, format="ISO8601").tz_localize(None)
+        stamp = pd.to_datetime(at, utc=True, format="ISO8601", errors="coerce").tz_localize(None)
+        if pd.isna(stamp):
+            raise ValueError(f"at={at!r} is not a date. Put the year first: '2005-09-01'.")
         start = stamp.to_datetime64() if dated else stamp.timestamp()
     elif dated:
         raise TypeError(f"at={at!r} is a number, but the times are dates. Give one: '2005-09-01'.")

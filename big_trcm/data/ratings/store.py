@@ -155,11 +155,13 @@ class Ratings:
     ) -> tuple["Ratings", "Ratings"]:
         """Hold out each rating with probability ``share``; return the rest and those held out.
 
-        The draw depends only on the seed and the pair. Both parts keep the shape and labels.
+        Both parts keep the shape and labels, and can be split again with the same seed.
         """
         splitting.check_share(share)
+        # By the seed alone, a part would be split by the very draws that chose it.
+        rule = functools.partial(splitting.at_random, share, (seed, self.n_ratings))
         with Engine(memory, scratch, progress) as engine:
-            return self._divide(engine, functools.partial(splitting.at_random, share, seed))
+            return self._divide(engine, rule)
 
     def split_by_time(
         self,

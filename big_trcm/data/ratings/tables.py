@@ -14,6 +14,7 @@ from big_trcm.data.ratings.cells import CellError, Cells, Spelling
 from big_trcm.data.ratings.columns import NOUNS, Columns
 from big_trcm.data.ratings.files import File, describe, grouped
 from big_trcm.engine.handles import Deferred, defer
+from big_trcm.storage.locations import resolve
 
 _TASK_BYTES = 96
 
@@ -59,7 +60,7 @@ def parquet_source(files: Sequence[File], columns: Columns, spelling: Spelling) 
         sum(sizes),
         _TASK_BYTES * min(sum(sizes), BATCH_SIZE),
         (headers[0]["row"], headers[0]["column"]),
-        locations=tuple(file.location for file in files),
+        locations=tuple(resolve(file.location) for file in files),
     )
 
 

@@ -12,6 +12,7 @@ from big_trcm.data.ratings.files import File, describe, grouped
 from big_trcm.data.ratings.parsing import Block, parse
 from big_trcm.engine.handles import Deferred
 from big_trcm.engine.memory import MemoryPlan
+from big_trcm.storage.locations import resolve
 
 #: How far a reader looks for the end of a record. A quoted cell must be shorter.
 WINDOW = 2**17
@@ -47,7 +48,7 @@ def text_source(files: Sequence[File], options: TextOptions, plan: MemoryPlan) -
     spans, sizes = [], []
     for file in files:
         n_bytes = file.size * (_COMPRESSION if file.compression else 1)
-        n_spans = -(-n_bytes // size) if n_bytes > size and file.is_plain() else 1
+        n_spans = -(-n_bytes // size) if n_bytes > size and file.is_plain else 1
         cuts = [k * n_bytes // n_spans for k in range(n_spans)]
         spans += [_Span(file, *ends) for ends in zip(cuts, [*cuts[1:], None], strict=True)]
         sizes += [n_bytes // n_spans] * n_spans
@@ -57,7 +58,7 @@ def text_source(files: Sequence[File], options: TextOptions, plan: MemoryPlan) -
         sum(sizes) // _BYTES_PER_RATING,
         _TASK_BYTES * min(size, sum(sizes)),
         first.names,
-        locations=tuple(file.location for file in files),
+        locations=tuple(resolve(file.location) for file in files),
         is_text=True,
     )
 

@@ -46,6 +46,7 @@ def test_realignment_parameters_have_no_header(tmp_path, title):
     [
         (CLEAN + "7\n", "line 5: found 1 cells"),
         ("a\tb\n1,234\t2\n987\t3\n", "line 2: the comma in '1,234'"),
+        ("a;b\n1.234;2,5\n987;3,5\n", "line 2: the comma in '2,5'"),
         ("a\t\tc\n1\t2\t3\n", "no name for column 2"),
         ("0,5\n1,25\n", "two columns, or one"),
         ("csf\tfd\n", "no rows of numbers"),
@@ -54,6 +55,10 @@ def test_realignment_parameters_have_no_header(tmp_path, title):
 def test_unclear_tables_are_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_infinity_in_the_first_row_is_no_header(tmp_path):
+    assert read(tmp_path, "a,b\ninf,2\n3,4\n")["a"].tolist() == [np.inf, 3]
 
 
 def test_another_encoding_is_named(tmp_path):

@@ -107,3 +107,20 @@ def test_values_that_cannot_be_placed_are_refused(x, tmp_path):
             write_nifti(values, tmp_path / "out.nii", like=like)
     with pytest.raises(ValueError, match=r"ends in \.nii"):
         write_nifti(x, tmp_path / "out.img")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"qform_code": 1, "quatern_b": 0.9, "quatern_c": 0.9},
+        {"qform_code": 1, "quatern_b": np.nan},
+        {"srow_z": 0},
+    ],
+)
+def test_an_sform_survives_without_a_usable_qform(fields, tmp_path):
+    image = nibabel.Nifti1Image(np.ones((2, 2, 1), "f4"), np.diag([2, 3, 4, 1]))
+    for name, value in fields.items():
+        image.header[name] = value
+    nibabel.Nifti1Image(image.dataobj, None, image.header).to_filename(tmp_path / "a.nii")
+    written = nibabel.load(write_nifti(read_nifti(tmp_path / "a.nii"), tmp_path / "b.nii"))
+    np.testing.assert_array_equal(written.affine, image.header.get_sform())

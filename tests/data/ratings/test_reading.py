@@ -96,6 +96,7 @@ def test_columns_by_name_and_from_the_index(table, assert_holds):
         (frame(["a", None], 1, 3), {}, ValueError, "index 1: the row id is NaN or missing"),
         (frame([1, "1"], 1, 3), {}, TypeError, "all strings or all exact integers"),
         (frame([2.0**60], 1, 3), {}, TypeError, "all strings or all exact integers"),
+        (scipy.sparse.csr_array([[1]]), {"row": 1}, ValueError, "already a matrix"),
         (np.ones((2, 3)), {}, TypeError, "ndarray"),
         (scipy.sparse.eye_array(3), {}, TypeError, "pads with zeros"),
         (scipy.sparse.csr_array([[0, np.inf]]), {}, ValueError, r"\(0, 1\): the rating inf"),
@@ -148,6 +149,7 @@ def test_a_store_reopens_and_is_protected(scheduler, table, tmp_path, small_piec
     stored.save(copy)
     assert_holds(bt.load(path), table)
     assert_holds(bt.read_ratings(copy), table)
+    assert not bt.read_ratings(copy, time=False).has_times
     assert xr.open_zarr(path).row_counts.sum() == 900
     with pytest.raises(FileExistsError):
         bt.read_ratings(table, store=path)

@@ -6,7 +6,7 @@ import big_trcm as bt
 from big_trcm.data.ratings import building
 
 
-def test_a_random_split_depends_on_the_pair_and_seed_alone(
+def test_a_random_split_does_not_depend_on_order_or_partitions(
     table, small_pieces, monkeypatch, assert_holds
 ):
     ratings = bt.read_ratings(table)
@@ -63,3 +63,13 @@ def test_bad_splits(options, message, table):
 def test_a_split_by_time_needs_times(table):
     with pytest.raises(ValueError, match="no times"):
         bt.read_ratings(table, time=False).split_by_time(last=1)
+
+
+def test_a_part_can_be_split_again_with_the_same_seed(table):
+    for part in bt.read_ratings(table).split(0.5):
+        assert part.split(0.5)[1].n_ratings == pytest.approx(part.n_ratings / 2, rel=0.2)
+
+
+def test_a_date_in_doubt_is_refused(table):
+    with pytest.raises(ValueError, match="Put the year first"):
+        bt.read_ratings(table).split_by_time("01/02/2004")

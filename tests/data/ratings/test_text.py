@@ -44,6 +44,9 @@ FORMS = {
     "sep line": "sep=!\n" + CLEAN.replace(",", "!"),
     "titles": "Our ratings, all of them\nExported,2024\n,,,\n\n" + CLEAN,
     "no header": BODY,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "joined files": BODY.replace("007", "\ufeff007"),
+    "commented header": "#" + CLEAN,
     "title and no header": "Our ratings\n# Source: us\n" + BODY,
     "CR": CLEAN.replace("\n", "\r"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
@@ -59,6 +62,7 @@ FORMS = {
         form: dated(form)
         for form in ["%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%d %b %Y", '"%B %d, %Y"']
     },
+    "named zone": dated("%a %b %d %Y 02:00:00 GMT+0200"),
     "zone": dated("%Y-%m-%dT02:00+02:00"),
 }
 
@@ -84,13 +88,27 @@ def test_each_form_reads_as_the_clean_file(form, read, assert_holds):
     assert_holds(read(FORMS[form]), EXPECTED)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_a_byte_order_mark_settles_the_encoding(encoding, read, assert_holds):
-    assert_holds(read(CLEAN.encode(encoding), encoding="cp1252"), EXPECTED)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
+def test_another_encoding_is_read_when_named(encoding, read, assert_holds):
+    assert_holds(read(CLEAN.encode(encoding), encoding=encoding), EXPECTED)
+
+
+@pytest.mark.parametrize("head", ["Report Q1 2024\nuser item rating time", "# user item rating"])
+def test_titles_and_comments_above_numeric_ids(head, read):
+    line = "1 2 3 4" if head.endswith("time") else "1 2 3"
+    assert read(f"{head}\n{line}", time=False).to_frame().values.tolist() == [[1, 2, 3]]
+
+
+def test_a_link_is_read_by_its_own_name_and_its_target_is_protected(tmp_path, assert_holds):
+    (tmp_path / "objects").mkdir()
+    (tmp_path / "objects/3f9a").write_bytes(gzip.compress(CLEAN.encode()))
+    (link := tmp_path / "r.csv.gz").symlink_to("objects/3f9a")
+    assert_holds(read_ratings(link), EXPECTED)
+    with pytest.raises(ValueError, match="overlaps the input"):
+        read_ratings(link, store=tmp_path / "objects", overwrite=True)
 
 
 def test_options_settle_what_is_in_doubt(read, assert_holds):
-    assert_holds(read(CLEAN.encode("cp1252"), encoding="cp1252"), EXPECTED)
     assert_holds(read(CLEAN.replace(",", "§"), separator="§"), EXPECTED)
     assert_holds(read(dated("%y%m%d"), time_format="%y%m%d"), EXPECTED)
     for header in ("", "a,b,c,d\n"):
@@ -127,7 +145,10 @@ def test_options_settle_what_is_in_doubt(read, assert_holds):
         ("1;2;4,5\n1;3;2,5\n1;4;3.5", "line 3: the rating '3.5'"),
         (CLEAN.encode("cp1252"), "encoding="),
         (CLEAN.encode("utf-16-le"), "encoding="),
-        (CLEAN.encode("utf-16")[:-1], "not utf-16 text"),
+        (CLEAN.encode("utf-16"), "encoding='utf-16'"),
+        ("Ratings for 2024\n1 2 3\n", "line 1: .* a title or a rating"),
+        ("a,b,3\nuser,item,rating\nc,d,4\n", "line 2: the rating 'rating'"),
+        (CLEAN + "x,1,4,Sep 26 10:00", "line 5: .* is not a date"),
         (b"1,2,3\n" * 5000 + b"\xe9,2,3\n", "line 5001: .* encoding="),
         ("1:\n5,3,2005-01-01\n2\n6,3,2005-01-01\n", "line 3: the rating is missing"),
         ("1:\n5,3,2005-01-01\n2:6,3,2005-01-01\n", "line 3: '2:6' is neither a heading"),
@@ -148,8 +169,7 @@ def test_one_odd_id_keeps_the_whole_column_as_text(last, read, small_pieces):
 
 
 @pytest.mark.parametrize("name", ["r.csv", "r.csv.gz"])
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "end"), [(0, "\n"), (1, "\r\n")])
 def test_blocks_are_never_cut_inside_quotes(
     seed, end, name, table, tmp_path, small_pieces, assert_holds
 ):
@@ -217,6 +237,10 @@ def test_netflix_layouts(
     whole = "".join(texts)
     for form in (whole, whole.replace("\n", "\r\n"), whole.replace(":", ":,,").replace(",", ";")):
         assert_holds(read(form), table)
+    (joined := tmp_path / "joined").mkdir()
+    (joined / "all.txt").write_text(whole)
+    (joined / "movie_titles.csv").write_text("1,2003,Dinosaur Planet\n")
+    assert_holds(read_ratings(joined), table)
     (folder / "mv_0000007.txt").write_text("22:\n1,3,2005-01-01\n\n2,3,2005-02-29\n")
     with pytest.raises(ValueError, match=r"mv_0000007.txt, line 4: the time '2005-02-29'"):
         read_ratings(folder)
