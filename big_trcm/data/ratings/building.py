@@ -24,6 +24,8 @@ PARTITION_SIZE = 2**20
 
 _SHELF_BYTES = 16
 _TASK_BYTES = 64
+# Most files come sorted by user or by film, and then no rating need move.
+_AS_THEY_ARE = slice(None)
 
 
 class _RepeatedPairError(Exception):
@@ -130,11 +132,11 @@ def _deal(
     # Narrow integers are sorted in linear time.
     numbers = np.arange(len(edges) - 1, dtype=np.min_scalar_type(len(edges)))
     homes = np.repeat(numbers, np.diff(edges)).take(fields["lines"])
-    order = np.argsort(homes, kind="stable")
-    records = np.empty(len(order), [("lines", np.int32), *packing.types.items()])
+    order = _AS_THEY_ARE if _in_order(homes) else np.argsort(homes, kind="stable")
+    records = np.empty(len(homes), [("lines", np.int32), *packing.types.items()])
     for name, field in fields.items():
-        records[name] = field.take(order)
-    return shelf.put(records), np.append(np.searchsorted(homes.take(order), numbers), len(order))
+        records[name] = field[order]
+    return shelf.put(records), np.append(np.searchsorted(homes[order], numbers), len(homes))
 
 
 def _runs(piles: list[tuple[Kept, np.ndarray]], k: int) -> list[Kept]:
@@ -163,11 +165,17 @@ def _sort(
         order = _settle(keys, fields, np.flatnonzero(np.append(True, ~repeated)), duplicates)
         ordered = keys[order]
     indptr = np.searchsorted(ordered, np.arange(len(lines) + 1) * packing.n_short)
-    return write(Partition(indptr, **{name: field.take(order) for name, field in fields.items()}))
+    return write(Partition(indptr, **{name: field[order] for name, field in fields.items()}))
 
 
-def _sorted(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _in_order(keys: np.ndarray) -> bool:
+    return bool((keys[:-1] <= keys[1:]).all())
+
+
+def _sorted(keys: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
     """The order that sorts the keys, and the keys in that order."""
+    if _in_order(keys):
+        return _AS_THEY_ARE, keys
     bits = len(keys).bit_length()
     if int(keys.max()).bit_length() + bits > 63:
         order = np.argsort(keys)

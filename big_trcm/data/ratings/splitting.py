@@ -16,7 +16,6 @@ from big_trcm.data.ratings.partition import Partition
 Rule: TypeAlias = Callable[[Partition, np.ndarray, np.ndarray], np.ndarray]
 #: Runs a kernel with those arguments on every partition, and combines the results.
 Reduce: TypeAlias = Callable[[Callable[..., Any], Callable[[Any, Any], Any]], Any]
-Seed: TypeAlias = int | tuple[int, ...]
 
 _BINS = 2**16
 
@@ -26,7 +25,7 @@ def check_share(share: float) -> None:
         raise ValueError(f"share={share!r} must be a number between 0 and 1, such as 0.1.")
 
 
-def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: Seed) -> np.ndarray:
+def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: int) -> np.ndarray:
     """A uniform number in [0, 1) for each pair of positions, by the SplitMix64 generator."""
     state = (rows.astype(np.uint64) << np.uint64(32)) | columns.astype(np.uint64)
     state *= np.uint64(0x9E3779B97F4A7C15)
@@ -38,7 +37,7 @@ def pair_draws(rows: np.ndarray, columns: np.ndarray, seed: Seed) -> np.ndarray:
 
 
 def at_random(
-    share: float, seed: Seed, _: Partition, rows: np.ndarray, columns: np.ndarray
+    share: float, seed: int, _: Partition, rows: np.ndarray, columns: np.ndarray
 ) -> np.ndarray:
     return pair_draws(rows, columns, seed) < share
 

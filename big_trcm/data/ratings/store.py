@@ -159,7 +159,8 @@ class Ratings:
         """
         splitting.check_share(share)
         # By the seed alone, a part would be split by the very draws that chose it.
-        rule = functools.partial(splitting.at_random, share, (seed, self.n_ratings))
+        own_seed = int(np.random.default_rng(seed).integers(2**62)) + self.n_ratings
+        rule = functools.partial(splitting.at_random, share, own_seed)
         with Engine(memory, scratch, progress) as engine:
             return self._divide(engine, rule)
 

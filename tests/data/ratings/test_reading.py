@@ -34,7 +34,9 @@ def test_every_source_gives_the_same_ratings(
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_partitions_are_sorted_bounded_and_independent_of_order(by_rows, table, small_pieces):
     names = {} if by_rows else {"row": "column", "column": "row"}
-    ratings, other = (bt.read_ratings(each, **names) for each in (table, table[::-1]))
+    in_order = table.sort_values(["row", "column"])
+    ratings, other = (bt.read_ratings(each, **names) for each in (table, in_order))
+    pd.testing.assert_frame_equal(ratings.to_frame(), other.to_frame())
     assert ratings.by_rows == by_rows
     assert [lines for lines, _ in ratings.partitions] == [lines for lines, _ in other.partitions]
     dense = table.pivot(index="row", columns="column", values="value").to_numpy()
