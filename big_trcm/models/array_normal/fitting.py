@@ -54,7 +54,7 @@ def fit_array_normal(
     scratch: str | os.PathLike[str] | None = None,
     seed: int = 0,
     rtol: float = 1e-4,
-    max_iter: int = 500,
+    max_iter: int = 200,
     progress: bool | None = None,
 ) -> ArrayNormal:
     """Fit a mean, and a covariance for each axis, to an array with or without gaps.

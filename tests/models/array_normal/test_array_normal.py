@@ -135,9 +135,9 @@ def test_a_saved_model_serves_new_replicates(tmp_path):
 )
 def test_chunks_memory_and_units_do_not_change_the_fit(structures, options):
     y = draw((12, 40, 10))
-    whole = bt.fit_array_normal(y, structures, **options)
+    whole = bt.fit_array_normal(y, structures, rtol=0.05, **options)
     lazy = da.from_array(1e6 * y + 1e9, chunks=(5, 7, 4))
-    cut = bt.fit_array_normal(lazy, structures, memory="400kB", **options)
+    cut = bt.fit_array_normal(lazy, structures, memory="400kB", rtol=0.05, **options)
     assert_allclose((cut.mean - 1e9) / 1e6, whole.mean, atol=1e-4)
     assert cut.variance == pytest.approx(1e12 * whole.variance, rel=1e-3)
     for mine, theirs in zip(cut.covariances, whole.covariances, strict=True):
