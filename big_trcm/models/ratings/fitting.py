@@ -75,7 +75,7 @@ def fit_ratings(
         raw, change, n_iter = np.zeros(len(probe.values)), math.inf, 1
         calibration, error = Calibration.none(), math.nan
         while n_iter < max_iter and change > rtol:
-            state, long, short, _ = iterate(engine, tiling, start, state, wanted, False, peak_bytes)
+            state, long, short = iterate(engine, tiling, start, state, wanted, False, peak_bytes)
             pairs = long[among_wanted], short[probe.short]
             previous, raw = raw, expected(pairs[0].means, pairs[1].means)
             if n_iter >= _LEAST_ITERATIONS:
@@ -87,11 +87,8 @@ def fit_ratings(
             error = tiling.units.scale * _rms(raw - probe.values)
 
         everything = np.ones_like(wanted)
-        state, long, short, totals = iterate(
-            engine, tiling, start, state, everything, True, peak_bytes
-        )
-        long = long.with_newcomer(tiling.counts[0], totals[1].as_partner)
-        short = short.with_newcomer(tiling.counts[1], totals[0].as_partner)
+        state, long, short = iterate(engine, tiling, start, state, everything, True, peak_bytes)
+        long, short = long.with_newcomer(tiling.counts[0]), short.with_newcomer(tiling.counts[1])
         predictor = _predictor(ratings, tiling, start, state, (long, short), calibration)
     return RatingsFit(predictor, error, n_iter, change if change > rtol else None)
 

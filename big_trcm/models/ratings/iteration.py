@@ -10,7 +10,13 @@ import numpy as np
 
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
-from big_trcm.models.ratings.kernels import add_sums, moments_width, solve_lines, sums_width
+from big_trcm.models.ratings.kernels import (
+    add_sums,
+    moments_width,
+    solve_lines,
+    sums_width,
+    writable,
+)
 from big_trcm.models.ratings.posteriors import Posteriors
 from big_trcm.models.ratings.priors import Prior, Totals
 from big_trcm.models.ratings.sketching import Sketch
@@ -93,8 +99,8 @@ def iterate(
     wanted: np.ndarray,
     with_probe: bool,
     peak_bytes: int,
-) -> tuple[State, Posteriors, Posteriors, tuple[Totals, Totals]]:
-    """The next state; posteriors of the ``wanted`` long lines and all short ones; and totals."""
+) -> tuple[State, Posteriors, Posteriors]:
+    """The next state, and the posteriors of the ``wanted`` long lines and of all short ones."""
     long_counts, short_counts = (
         counts.astype(np.float32) - (0 if with_probe else _tally(held, len(counts)))
         for counts, held in zip(tiling.counts, (tiling.probe.long, tiling.probe.short), strict=True)
@@ -133,7 +139,6 @@ def iterate(
         Posteriors.of(
             short.means, short.spreads, root / short.precisions, short.totals, short_step.partner
         ),
-        (long.totals, short.totals),
     )
 
 
@@ -146,8 +151,8 @@ def solve(
     moments = np.empty((len(sums), moments_width(len(precision) + 1)), np.float32)
     means, updated, spreads, misfits, covariances = solve_lines(
         sums,
-        counts,
-        precisions,
+        writable(counts),
+        writable(precisions),
         step.noise,
         precision.astype(np.float32),
         pulls,
@@ -174,7 +179,7 @@ def _sweep(
     """A band's lines, with the means of those ``wanted``, and its share of the short sums."""
     size, used = len(step.partner) + 1, slice(2 if with_probe else 1)
     short_sums = np.zeros((len(short_moments), sums_width(size)), np.float32)
-    parts = []
+    parts, short_moments = [], writable(short_moments)
     for tile, lines in within(band):
         sums = np.zeros((lines.stop - lines.start, sums_width(size)), np.float32)
         for sheet in tile.by_long[used]:

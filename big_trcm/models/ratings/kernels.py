@@ -18,6 +18,11 @@ _REGISTER = 8
 _LANES = 64
 
 
+def writable(values: np.ndarray) -> np.ndarray:
+    """What reaches a worker may be read-only, for which each kernel would be compiled again."""
+    return np.require(values, requirements="W")
+
+
 @compiled
 def padded(width: int) -> int:
     return -(-width // _REGISTER) * _REGISTER
@@ -192,7 +197,8 @@ def solve_lines(
         lanes = min(_LANES, n - start)
         block = slice(start, start + lanes)
         _unpack(sums[block], gram)
-        weight[:lanes] = precisions[block] / noise
+        for lane in range(lanes):
+            weight[lane] = precisions[start + lane] / noise
         for r in range(1, size):
             for lane in range(lanes):
                 pull = prior_pulls[start + lane, r - 1]
@@ -224,7 +230,8 @@ def solve_lines(
             line = start + lane
             misfits[line] = max(misfits[line], 0)
             updated[line] = (PSEUDO_COUNT + counts[line]) / (PSEUDO_COUNT + misfits[line] / noise)
-            means[line] = system[0, 1:, lane]
+            for c in range(1, size):
+                means[line, c - 1] = system[0, c, lane]
         _pack(system, updated[block], moments[block])
     return means, updated, spreads, misfits, covariance[1:, 1:]
 

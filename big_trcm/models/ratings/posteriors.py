@@ -15,13 +15,15 @@ class Posteriors:
     """Line ``i`` has ``(bias, loadings) ~ N(means[i], spreads[i] * covariance)``.
 
     One number stands for each covariance, and is exact against an average partner. The noise
-    variance of a rating is the product of its two lines' ``noise``.
+    variance of a rating is the product of its two lines' ``noise``. If the last line is a
+    newcomer, ``population`` is its covariance, which has another shape than the others'.
     """
 
     means: np.ndarray
     spreads: np.ndarray
     noise: np.ndarray
     covariance: np.ndarray
+    population: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -41,17 +43,21 @@ class Posteriors:
             self.means[lines], self.spreads[lines], self.noise[lines], self.covariance
         )
 
-    def with_newcomer(self, counts: np.ndarray, partner: np.ndarray) -> "Posteriors":
+    def with_newcomer(self, counts: np.ndarray) -> "Posteriors":
         """Append a line of which nothing is known. It resembles those with the fewest ratings."""
         shares = ((1 / counts) / (1 / counts).sum()).astype(np.float32)
-        mean = shares @ self.means
-        spread = shares @ self.spreads + np.vdot(scatter(self.means, mean, shares), partner)
-        return replace(
-            self,
-            means=np.vstack([self.means, mean]),
-            spreads=np.append(self.spreads, np.float32(spread)),
-            noise=np.append(self.noise, shares @ self.noise),
+        mean, spread = shares @ self.means, shares @ self.spreads
+        return Posteriors(
+            np.vstack([self.means, mean]),
+            np.append(self.spreads, spread),
+            np.append(self.noise, shares @ self.noise),
+            self.covariance,
+            scatter(self.means, mean, shares) + spread * self.covariance,
         )
+
+    def newcomers(self, n: int) -> "Posteriors":
+        assert self.population is not None
+        return replace(self[np.full(n, -1)], spreads=np.ones(n), covariance=self.population)
 
 
 def scatter(means: np.ndarray, center: np.ndarray, shares: np.ndarray) -> np.ndarray:

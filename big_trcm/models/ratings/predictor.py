@@ -59,17 +59,22 @@ class Predictor:
     def predict(self, rows: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
         rows, columns = self.row_lines[rows], self.column_lines[columns]
         prediction, std = np.empty((2, len(rows)))
-        for start in range(0, len(rows), _BLOCK):
-            block = slice(start, start + _BLOCK)
-            pairs = self.rows[rows[block]], self.columns[columns[block]]
-            prediction[block], std[block] = self._rate(*pairs)
-        return {"prediction": prediction, "std": std, "known": (rows >= 0) & (columns >= 0)}
+        kinds = 2 * (rows < 0) + (columns < 0)
+        for kind in range(4):
+            pairs = np.flatnonzero(kinds == kind)
+            for start in range(0, len(pairs), _BLOCK):
+                at = pairs[start : start + _BLOCK]
+                prediction[at], std[at] = self._rate(
+                    self.rows.newcomers(len(at)) if kind & 2 else self.rows[rows[at]],
+                    self.columns.newcomers(len(at)) if kind & 1 else self.columns[columns[at]],
+                )
+        return {"prediction": prediction, "std": std, "known": kinds == 0}
 
     def known_row(self, row: int) -> tuple[Posteriors, np.ndarray]:
         """A row's posterior, and the columns that it has rated."""
         line = self.row_lines[row]
         if line < 0:
-            return self.rows[[line]], np.empty(0, int)
+            return self.rows.newcomers(1), np.empty(0, int)
         return self.rows[[line]], self.history.columns_of(row, self.row_counts, self.column_counts)
 
     def new_row(self, columns: np.ndarray, values: np.ndarray) -> Posteriors:
@@ -77,7 +82,7 @@ class Predictor:
         lines, prior = self.column_lines[columns], self.row_prior
         lines, values, n = lines[lines >= 0], values[lines >= 0], np.count_nonzero(lines >= 0)
         if not n:
-            return self.rows[[-1]]
+            return self.rows.newcomers(1)
         # The effect of the count is not carried beyond the counts that it was learned from.
         size = np.clip(n, *self._row_count_range)
         mean = [1, np.log(size)] @ prior.weights + prior.hints[lines].sum(axis=0) / np.sqrt(n)

@@ -11,7 +11,13 @@ import numpy as np
 
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.engine.passes import Engine
-from big_trcm.models.ratings.kernels import add_products, add_totals, padded, remove_biases
+from big_trcm.models.ratings.kernels import (
+    add_products,
+    add_totals,
+    padded,
+    remove_biases,
+    writable,
+)
 from big_trcm.models.ratings.tiles import Tile, Tiling, span_of, with_features, within
 
 N_COUNT_FEATURES = 2
@@ -110,6 +116,7 @@ def _multiply(
     shelf: Shelf | None,
 ) -> tuple[np.ndarray, np.ndarray, list[Kept]]:
     """A band's shares of RᵀDR @ loadings and AᵀA @ footprints, for residuals R and pattern A."""
+    short_biases, loadings, footprints = map(writable, (short_biases, loadings, footprints))
     residual_image, pattern_image = np.zeros_like(loadings), np.zeros_like(footprints)
     features = []
     for tile, lines in within(band):

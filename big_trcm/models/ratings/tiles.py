@@ -16,14 +16,14 @@ from big_trcm.data.ratings.store import Ratings
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.pieces import joined
-from big_trcm.models.ratings.kernels import add_totals
+from big_trcm.models.ratings.kernels import add_totals, writable
 
 # The moments of this many lines stay in the last cache while the short side gathers them.
 _TILE_LINES = 4096
 # Solving a line costs about as much as this many ratings.
 _LINE_WORK = 40
 # A task loads and returns a table of the short side, which must be a small part of its work.
-_WORK_PER_SHORT_LINE, _LEAST_WORK = 128, 100_000
+_WORK_PER_SHORT_LINE, _LEAST_WORK = 128, 200_000
 _PROBE_STRIDE, _LARGEST_PROBE = 20, 50_000
 _LARGEST_HISTORY_IN_MEMORY = 2**26
 _BYTES_PER_RATING, _CUTTING_BYTES = 16, 64
@@ -41,7 +41,11 @@ class Sheet:
         return Sheet(*map(shelf.put, vars(self).values()))
 
     def load(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return load(self.starts), load(self.partners), load(self.values)
+        return (
+            writable(load(self.starts)),
+            writable(load(self.partners)),
+            writable(load(self.values)),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -241,8 +245,8 @@ def _cut(
         by_long = [_lines(*matrix, start - edges[0], stop - edges[0]) for matrix in matrices]
         by_short = [_transposed(sheet, len(totals)) for sheet in by_long]
         add_totals(by_short[0].starts, by_short[0].values, totals)
-        kept = (tuple(sheet.put(shelf) for sheet in sheets) for sheets in (by_long, by_short))
-        tiles.append(Tile(slice(start, stop), *kept))
+        long, short = (tuple(sheet.put(shelf) for sheet in side) for side in (by_long, by_short))
+        tiles.append(Tile(slice(start, stop), long, short))
     lines = edges[0] + np.searchsorted(starts, held, "right") - 1
     history = history_shelf.put(partition.indices.astype(np.min_scalar_type(len(is_rated))))
     return tiles, (lines, *matrices[1][1:]), history, totals
