@@ -1,6 +1,7 @@
 """Text files of confounds: numbers in columns, under an optional title and header."""
 
 import csv
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -19,8 +20,9 @@ _COULD_BE_THOUSANDS = re.compile(r"[+−-]?[1-9]\d{0,2},\d{3}")
 
 def read_table(path: str) -> pd.DataFrame:
     """Numbers as floats and missing cells as NaN. Other text stays, in case it is not chosen."""
+    data = Path(path).read_bytes()
     try:
-        lines = Path(path).read_text("utf-8-sig").splitlines()
+        lines = data.decode(json.detect_encoding(data)).splitlines()
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     lines = ["" if _SKIPPED.match(line) else line for line in lines]

@@ -1,7 +1,9 @@
 """Finding the files of ratings that a path stands for, and opening them."""
 
+import codecs
 import contextlib
 import glob
+import json
 import lzma
 import posixpath
 import re
@@ -41,7 +43,7 @@ class File:
 
     location: str
     size: int
-    encoding: str = "utf-8"
+    encoding: str | None = None
     storage_options: StorageOptions = None
 
     @property
@@ -55,20 +57,20 @@ class File:
     @property
     def is_plain(self) -> bool:
         """Whether it is uncompressed UTF-8, which can be read from any byte on."""
-        return not self.compression and self.encoding == "utf-8"
+        with self._open_bytes() as stream:
+            return not self.compression and self._codec(stream) == "utf-8"
 
     @contextlib.contextmanager
     def open_text(self) -> Iterator[IO[bytes]]:
         """The text as UTF-8 bytes."""
         with self._open_bytes() as stream:
+            codec = self._codec(stream)
             try:
-                yield pa.transcoding_input_stream(
-                    pa.PythonFile(stream, "r"), self.encoding, "utf-8"
-                )
+                yield pa.transcoding_input_stream(pa.PythonFile(stream, "r"), codec, "utf-8")
             except UnicodeError as error:
                 raise ValueError(
-                    f"{self.location} is not {self.encoding} text ({error}). Pass its encoding, "
-                    "as in encoding='cp1252' or encoding='utf-16', or save it as CSV in UTF-8."
+                    f"{self.location} is not {codec} text ({error}). Pass its encoding, "
+                    "as in encoding='cp1252', or save it as CSV in UTF-8."
                 ) from None
 
     @contextlib.contextmanager
@@ -103,12 +105,18 @@ class File:
             raise ValueError(f"{self.location} holds {len(names)} files. Unpack it first.")
         return archive.open(chosen[0])
 
+    def _codec(self, stream: IO[bytes]) -> str:
+        """The one that was named, or else the Unicode form that the first bytes show."""
+        start = stream.read(4)
+        stream.seek(0)
+        return codecs.lookup(self.encoding or json.detect_encoding(start).removesuffix("-sig")).name
+
 
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid)
 
 
 def find_files(
-    paths: Iterable[Location], encoding: str, storage_options: StorageOptions
+    paths: Iterable[Location], encoding: str | None, storage_options: StorageOptions
 ) -> list[File]:
     """The files that paths, directories and glob patterns stand for, each group in name order."""
     files = []

@@ -1,6 +1,5 @@
 """`read_ratings`: from any source to `Ratings`."""
 
-import codecs
 import os
 from collections.abc import Hashable
 from typing import Any, get_args
@@ -35,7 +34,7 @@ def read_ratings(
     separator: str | None = None,
     decimal: str | None = None,
     time_format: str | None = None,
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     store: Location | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -62,8 +61,8 @@ def read_ratings(
         that of the source.
     separator, decimal, time_format : str, optional
         For text that leaves them in doubt, as in ``";"``, ``","`` and ``"%d/%m/%Y"``.
-    encoding : str
-        That of text files, such as ``"cp1252"`` or ``"utf-16"``.
+    encoding : str, optional
+        That of text files, such as ``"cp1252"``, if they are not UTF-8, 16 or 32.
     store : path or URL, optional
         Where to keep the ratings, to be opened again by this function or `big_trcm.load`.
         Without it they are in memory, or in scratch for as long as something refers to them.
@@ -107,7 +106,7 @@ def read_ratings(
         return Ratings.open(locations.resolve(store), storage_options, source.sources)
     options = TextOptions(columns, separator, Spelling(decimal, time_format))
     with Engine(memory, scratch, progress) as engine:
-        batches = _source(engine, source, options, codecs.lookup(encoding).name, storage_options)
+        batches = _source(engine, source, options, encoding, storage_options)
         output = None
         if store is not None:
             output = Output(
@@ -143,7 +142,7 @@ def _source(
     engine: Engine,
     source: Any,
     options: TextOptions,
-    encoding: str,
+    encoding: str | None,
     storage_options: StorageOptions,
 ) -> Source:
     if scipy.sparse.issparse(source):

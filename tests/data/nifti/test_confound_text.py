@@ -63,7 +63,7 @@ def test_infinity_in_the_first_row_is_no_header(tmp_path):
 
 def test_another_encoding_is_named(tmp_path):
     with pytest.raises(ValueError, match="not UTF-8"):
-        read(tmp_path, CLEAN, "utf-16")
+        read(tmp_path, "é" + CLEAN, "cp1252")
 
 
 def test_the_header_tells_two_columns_from_one_with_decimal_commas(tmp_path):

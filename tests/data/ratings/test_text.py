@@ -88,6 +88,11 @@ def test_each_form_reads_as_the_clean_file(form, read, assert_holds):
     assert_holds(read(FORMS[form]), EXPECTED)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_unicode_needs_no_option(encoding, read, assert_holds):
+    assert_holds(read(CLEAN.encode(encoding)), EXPECTED)
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8-sig"])
 def test_another_encoding_is_read_when_named(encoding, read, assert_holds):
     assert_holds(read(CLEAN.encode(encoding), encoding=encoding), EXPECTED)
@@ -144,8 +149,6 @@ def test_options_settle_what_is_in_doubt(read, assert_holds):
         ("1;2;1.234", "line 1: .* decimal="),
         ("1;2;4,5\n1;3;2,5\n1;4;3.5", "line 3: the rating '3.5'"),
         (CLEAN.encode("cp1252"), "encoding="),
-        (CLEAN.encode("utf-16-le"), "encoding="),
-        (CLEAN.encode("utf-16"), "encoding='utf-16'"),
         ("Ratings for 2024\n1 2 3\n", "line 1: .* a title or a rating"),
         ("a,b,3\nuser,item,rating\nc,d,4\n", "line 2: the rating 'rating'"),
         (CLEAN + "x,1,4,Sep 26 10:00", "line 5: .* is not a date"),
