@@ -103,15 +103,15 @@ def numpy_flipflop(y, rtol):
     return y.mean(), covariances
 
 
-def speed(y, n_draws):
+def speed(y, n_draws, repeats):
     title = "All four axes full, a constant mean, at the better thread count"
     table(title, "method", "gaps", "seconds", "log likelihood of the observed cells")
     zeros = np.nan_to_num(y)
 
     def fastest(run):
         with threadpool_limits(1):
-            serial = timed(run, 3)
-        return min(serial, timed(run, 3), key=lambda found: found[0])
+            serial = timed(run, repeats)
+        return min(serial, timed(run, repeats), key=lambda found: found[0])
 
     seconds, (mean, covariances) = fastest(functools.partial(numpy_flipflop, zeros, 1e-4))
     density = log_likelihood(y, covariances, mean=mean)
@@ -165,14 +165,14 @@ def main():
     if args.data and not args.toy:
         y = np.load(args.data / "comtrade.npz")["X"]
     else:
-        y = np.array([*slices((5, 5, 3, 8), "f8")])
-        y[range(5), range(5)] = np.nan
+        y = np.array([*slices((8, 8, 2, 6), "f8")])
+        y[range(8), range(8)] = np.nan
     if "likelihood" in args.only:
         for mean in ["constant"] if args.toy else ["cell", "constant"]:
             held_out_years(y, mean, 2 if args.toy else 5)
         held_out_cells(y, "constant" if args.toy else "cell")
     if "speed" in args.only:
-        speed(y, 0 if args.toy else 500)
+        speed(y, *((0, 1) if args.toy else (500, 3)))
     if "store" in args.only:
         out_of_core(10 if args.toy else args.side, args.scratch, not args.toy)
 
