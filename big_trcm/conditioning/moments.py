@@ -61,6 +61,9 @@ def e_step(
     completed = np.array(residuals, float, order="C")
     mean = solve_gaps(completed, gaps, factors, rtol=rtol, max_iter=max_iter)
     completed.ravel()[gaps] = mean.value
+    shared = _shared_correction(gaps, factors, axis, most_exact)
+    if shared is not None:
+        return mean.with_value(Expectation(completed, shared, True))
     batches, large = _group(gaps, factors, most_exact)
     correction = _exact_correction(batches, factors, axis)
     solutions = [mean]
@@ -199,6 +202,28 @@ def _partial_correlations(
             matrix *= scales[:, None]
             parts[axis] = matrix[at[:, :, None], at[:, None, :]]
         yield lines, parts
+
+
+def _shared_correction(
+    gaps: np.ndarray, factors: Sequence[Covariance], axis: int, most_exact: int
+) -> np.ndarray | None:
+    """The exact correction, if the gaps run all the way along some axes and are few in a slice.
+
+    K is then the Kronecker product of those axes' factors and of the K of one slice.
+    """
+    missing = np.zeros([factor.size for factor in factors], bool)
+    missing.ravel()[gaps] = True
+    whole = [k for k in range(missing.ndim) if not np.diff(missing, axis=k).any()]
+    rest = [k for k in range(missing.ndim) if k not in whole]
+    if not (whole and rest):
+        return None
+    if axis in whole:
+        return factors[axis].to_dense() * (len(gaps) / factors[axis].size)
+    of_slice, others = np.flatnonzero(missing.any(axis=tuple(whole))), [factors[k] for k in rest]
+    batches, large = _group(of_slice, others, most_exact)
+    if len(large):
+        return None
+    return len(gaps) / len(of_slice) * _exact_correction(batches, others, rest.index(axis))
 
 
 def _exact_correction(
