@@ -9,6 +9,7 @@ themselves, and is shown again with its implicit features, which tell it who rat
 import argparse
 import math
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -41,10 +42,10 @@ def main() -> None:
     gains = [f"gain on {peer}" for peer in peers]
     table("RMSE with a tenth held out", "seed", "big_trcm", *peers, *gains, "90% intervals cover")
     for seed, ((train, test), svdpp_rmse) in enumerate(zip(splits, slow, strict=True)):
-        ours, als = Ours(train, test), Cmfrec(train, test)
+        ours, als = Ours(train, test), partial(Cmfrec(train, test), k=50, nthreads=1)
         error = rmse(ours()[1], test)
         errors = [svdpp_rmse] + [
-            min(rmse(als(k=50, add_implicit_features=more, **each)[1], test) for each in grid)
+            min(rmse(als(add_implicit_features=more, **each)[1], test) for each in grid)
             for more, grid in [(False, PENALTIES), (True, PENALTIES[2:5])]
         ]
         shares = [1 - error / other for other in errors] + [ours.coverage()]
