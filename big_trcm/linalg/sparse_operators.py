@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import splu, spsolve_triangular
+from scipy.sparse.linalg import splu
 
 from big_trcm.linalg.compiled import compiled
 from big_trcm.linalg.operators import float_type
@@ -31,11 +31,10 @@ class InverseCholesky:
         return (factor.T @ factor).tocsr()
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
-        lower = self.factor[self.order][:, self.order].astype(float)
-        half = spsolve_triangular(lower.T, rhs[self.order].astype(float), lower=False)
-        product = np.empty(rhs.shape, float_type(rhs))
-        product[self.order] = spsolve_triangular(lower, half)
-        return product
+        *factor, columns = self._operands(rhs.astype(float, copy=False))
+        order = np.array(self.order, np.intp)
+        product = _substitute(*factor, _substitute_transposed(*factor, columns, order), order)
+        return product.reshape(rhs.shape).astype(float_type(rhs), copy=False)
 
     def solve(self, rhs: np.ndarray) -> np.ndarray:
         return _multiply(*self._operands(rhs), True).reshape(rhs.shape)
@@ -161,4 +160,26 @@ def _substitute(
                 total[column] -= weight * source[column]
         for column in range(width):
             total[column] /= pivot
+    return out
+
+
+@compiled
+def _substitute_transposed(
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, rhs: np.ndarray, order: np.ndarray
+) -> np.ndarray:
+    """L⁻ᵀ @ rhs, likewise."""
+    width = rhs.shape[1]
+    out = rhs.copy()
+    for row in order[::-1]:
+        source, pivot = out[row], 0.0
+        for entry in range(indptr[row], indptr[row + 1]):
+            if indices[entry] == row:
+                pivot += data[entry]
+        for column in range(width):
+            source[column] /= pivot
+        for entry in range(indptr[row], indptr[row + 1]):
+            if indices[entry] != row:
+                weight, target = data[entry], out[indices[entry]]
+                for column in range(width):
+                    target[column] -= weight * source[column]
     return out
