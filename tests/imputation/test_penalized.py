@@ -92,3 +92,30 @@ def test_jobs_past_a_limit_are_refused_unread():
         bt.impute(x, method="gibbs")
     with pytest.raises(ValueError, match="default method gives error bars"):
         bt.impute(x, method="ecm", std=True)
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_columns_in_mixed_units_are_each_filled_well(method, truth):
+    truth, units = truth[:, :8], 10.0 ** np.arange(-3, 5)
+    x, options = hide(truth), {"method": method, "rtol": 0.05, "max_iter": 100, "std": True}
+    done, turned = bt.impute(x * units, **options), bt.impute((x * units[::-1]).T, **options)
+    assert rmse(done.filled / units, truth, x) < 0.7 * rmse(np.nanmean(x, axis=0), truth, x)
+    assert_allclose(done.filled / units, turned.filled.T / units[::-1], rtol=1e-6)
+    assert_allclose(done.std / units, turned.std.T / units[::-1], rtol=1e-4)
+    assert 0.3 < done.validation_rmse / rmse(done.filled, truth * units, x) < 3
+    if method != "gibbs":
+        assert_allclose(done.model.impute(x * units).filled, done.filled, rtol=0.01)
+
+
+def test_the_sampler_says_when_the_data_has_no_noise():
+    x = hide(np.add.outer(np.arange(24.0), np.arange(10.0)))
+    with pytest.raises(ValueError, match="no noise"):
+        bt.impute(x, method="gibbs")
+
+
+def test_the_search_for_a_penalty_is_not_misled_by_slow_convergence():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(100, 2)) @ rng.normal(size=(2, 8)) + 0.4 * rng.normal(size=(100, 8))
+    x, options = hide(truth), {"method": "marginal_em", "rows": "l2", "columns": "identity"}
+    chosen, fixed = bt.impute(x, **options), bt.impute(x, penalty=5.0, **options)
+    assert rmse(chosen.filled, truth, x) < 1.15 * rmse(fixed.filled, truth, x)

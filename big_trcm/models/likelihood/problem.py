@@ -5,6 +5,7 @@ import operator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from big_trcm.conditioning.means import Mean
 from big_trcm.data.survey import Survey
@@ -81,7 +82,8 @@ class Problem:
         return self.mean(terms).residuals(self.blocks, self.dtype)
 
 
-def _scaled(blocks: RowBlocks, origin: float, unit: float) -> RowBlocks:
+def _scaled(blocks: RowBlocks, origin: ArrayLike, unit: ArrayLike) -> RowBlocks:
+    """``(blocks - origin) / unit`` in float64. Each is one number, or one for each column."""
     count = len(blocks.rows)
     scaled = blocks.deferred(_standardize, [origin] * count, [unit] * count)
     return replace(scaled, dtype=np.dtype(float))
@@ -110,7 +112,7 @@ def _sums(block: np.ndarray, column_means: np.ndarray | None = None) -> np.ndarr
     return np.array([values.sum(axis=0), np.einsum("ij,ij->j", values, values)])
 
 
-def _standardize(block: np.ndarray, origin: float, unit: float) -> np.ndarray:
+def _standardize(block: np.ndarray, origin: ArrayLike, unit: ArrayLike) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # A signalling NaN is a gap like any other.
         values = np.subtract(block, origin, dtype=float)
     values /= unit

@@ -41,6 +41,8 @@ class Structure:
     runs: np.ndarray | None = None
     #: Whether a diagonal is pulled towards its typical entry, in place of the plain maximum.
     shrunk: bool = False
+    #: Whether the lines of a matrix get a mean each. Those of an identity never do.
+    has_means: bool = True
 
     def estimate(self, lines: Lines, previous: Covariance, rtol: float, seed: int) -> "Estimate":
         size, n_samples = lines.size, lines.n_samples
@@ -96,7 +98,14 @@ class Structure:
     def _l1(self, lines: Lines, previous: Covariance, rtol: float, seed: int) -> "Estimate":
         alpha = 2 * self.penalty / lines.n_samples
         if lines.size <= LONGEST_DENSE:
-            return Estimate(l1_from_moments(lines.moments(), alpha, previous, rtol=rtol))
+            moments = lines.moments()
+            try:
+                return Estimate(l1_from_moments(moments, alpha, previous, rtol=rtol))
+            except ValueError as error:
+                raise ValueError(
+                    f"The penalty is too small to keep an 'l1' covariance of {lines.size:,} lines "
+                    "invertible, as their sample covariance is singular. Raise it."
+                ) from error
         # The columns of a matrix are read where they lie, which saves transposing it.
         across = lines.axis == 1 and len(lines.factors) == 2
         blocks = lines.blocks if across else lines.by_line()

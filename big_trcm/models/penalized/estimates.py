@@ -11,11 +11,10 @@ from big_trcm.engine.passes import Engine
 from big_trcm.models.error_bars.calibration import calibrate, standard_errors
 from big_trcm.models.error_bars.evidence import Filling
 from big_trcm.models.likelihood.flipflop import Parameters
-from big_trcm.models.likelihood.means import MainEffects
 from big_trcm.models.likelihood.posterior import SETTLED, Posterior, sample_posterior
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.penalized.matrix import Matrix
-from big_trcm.models.penalized.methods import Maximizer, Plan
+from big_trcm.models.penalized.methods import Maximizer, Plan, means_of
 from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.penalized.window import Window
 
@@ -31,7 +30,7 @@ class Maximum:
     matrix: Matrix
     recipe: Recipe
     found: Parameters
-    misses: np.ndarray
+    validation_rmse: float
     plan: Plan
     maximizer: Maximizer
 
@@ -43,7 +42,8 @@ class Maximum:
         maximizer = Maximizer(engine, rtol, max_iter, recipe.seed)
         found, chosen = plan.fit(maximizer, matrix.problem), plan.structures
         settled = replace(recipe, structures=chosen, penalty=chosen[0].penalty)
-        return cls(matrix, settled, found, plan.misses, plan, maximizer)
+        rmse = matrix.rmse(plan.window, plan.trial.misses)
+        return cls(matrix, settled, found, rmse, plan, maximizer)
 
     def fills(self) -> RowBlocks:
         problem = self.matrix.problem
@@ -79,7 +79,7 @@ class Sampled:
     matrix: Matrix
     recipe: Recipe
     found: Parameters
-    misses: np.ndarray
+    validation_rmse: float
     posterior: Posterior
     #: What makes the posterior's standard deviations hold on the window's held-out cells.
     multiple: float
@@ -90,17 +90,22 @@ class Sampled:
     ) -> "Sampled":
         def run(problem: Problem, n_sweeps: int, n_kept: int) -> Posterior:
             structures, burn_in = recipe.structures, n_sweeps // 4
-            axes = tuple(axis for axis, each in enumerate(structures) if each.name != "identity")
-            return sample_posterior(
-                engine,
-                problem,
-                structures,
-                MainEffects(axes),
-                n_draws=n_sweeps - burn_in,
-                burn_in=burn_in,
-                seed=recipe.seed,
-                n_kept=n_kept,
-            )
+            try:
+                return sample_posterior(
+                    engine,
+                    problem,
+                    structures,
+                    means_of(structures, weighted=True),
+                    n_draws=n_sweeps - burn_in,
+                    burn_in=burn_in,
+                    seed=recipe.seed,
+                    n_kept=n_kept,
+                )
+            except np.linalg.LinAlgError as error:
+                raise ValueError(
+                    "The Gibbs sampler's covariances became singular, as they do when the data "
+                    "has no noise beyond its means or a few factors. Use another method."
+                ) from error
 
         window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
         trial = run(Problem.in_memory(window.values), n_iter, 0)
@@ -110,7 +115,8 @@ class Sampled:
         posterior = run(matrix.problem, _SWEEPS_PER_ITERATION * n_iter, n_kept)
         shortfall = math.inf if posterior.r_hat > SETTLED else None
         found = replace(posterior.parameters, n_iter=n_iter, shortfall=shortfall)
-        return cls(matrix, recipe, found, misses, posterior, float(np.exp(scale.offset)))
+        rmse = matrix.rmse(window, misses)
+        return cls(matrix, recipe, found, rmse, posterior, float(np.exp(scale.offset)))
 
     def fills(self) -> RowBlocks:
         return self.in_gaps(self.posterior.fills)

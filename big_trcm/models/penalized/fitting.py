@@ -49,8 +49,7 @@ class PenalizedFit:
 
     @property
     def validation_rmse(self) -> float:
-        misses, unit = self.estimate.misses, self.estimate.matrix.problem.unit
-        return float(unit * np.sqrt(np.mean(misses**2))) if len(misses) else math.nan
+        return self.estimate.validation_rmse
 
     def sides(self, layout: Layout) -> tuple[Side, Side]:
         """The side of the data's rows, then that of its columns."""
@@ -110,7 +109,9 @@ def fit_penalized(
     if not needed and (_has_gaps(found) or not _varies(found)):
         return None
     _check_time_points(found, recipe)
-    matrix = Matrix.of(engine, blocks, found)
+    matrix = Matrix.of(engine, blocks, found, recipe.may_rescale)
+    if matrix.units:  # No one number can be added to cells in different units.
+        recipe = recipe.without_row_means()
     if recipe.method == "gibbs":
         return PenalizedFit(Sampled.of(engine, matrix, recipe, max_iter, n_draws or 0), tall)
     return PenalizedFit(Maximum.of(engine, matrix, recipe, rtol, max_iter), tall)

@@ -1,6 +1,8 @@
 """A matrix as a problem for the flip-flop, and the answer in the matrix's own terms."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,21 +12,27 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.models.assembly import Side
-from big_trcm.models.likelihood.flipflop import Parameters, times
+from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import Structure
+from big_trcm.models.penalized.units import Units
+from big_trcm.models.penalized.window import Window
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """``problem`` has those rows and columns of ``source`` that have data, as ``kept`` lists."""
+    """``problem`` has those rows and columns of ``source`` that have data, as ``kept`` lists.
+
+    If the columns are in ``units`` of their own, it has them standardized.
+    """
 
     problem: Problem
     source: RowBlocks
     kept: tuple[np.ndarray, np.ndarray]
+    units: Units | None
 
     @classmethod
-    def of(cls, engine: Engine, blocks: RowBlocks, found: Survey) -> "Matrix":
+    def of(cls, engine: Engine, blocks: RowBlocks, found: Survey, may_rescale: bool) -> "Matrix":
         rows, columns = np.flatnonzero(found.row_counts), np.flatnonzero(found.column_counts)
         shape = len(rows), len(columns)
         if min(shape) < 2:
@@ -37,20 +45,43 @@ class Matrix:
             found.row_counts[rows],
             *(each[columns] for each in (found.column_counts, found.lowest, found.highest)),
         )
-        return cls(Problem.of(engine, live, shape, trimmed), blocks, (rows, columns))
+        units = Units.if_mixed(engine, live, trimmed) if may_rescale else None
+        if units:
+            live, trimmed = units.standardized(live, trimmed)
+        problem = Problem.of(engine, live, shape, trimmed)
+        return cls(problem, blocks, (rows, columns), units)
+
+    @property
+    def origin(self) -> float | np.ndarray:
+        """What the problem's zero is in the source: for all kept columns, or for each."""
+        units, origin = self.units, self.problem.origin
+        return units.centers + units.scales * origin if units else origin
+
+    @property
+    def unit(self) -> float | np.ndarray:
+        """Likewise for the problem's unit."""
+        return self.problem.unit * (self.units.scales if self.units else 1)
+
+    def rmse(self, window: Window, misses: np.ndarray) -> float:
+        """Of errors on the window's held-out cells, in the source's units."""
+        columns = window.lines[1][np.nonzero(window.held)[1]]
+        errors = misses * np.broadcast_to(self.unit, self.problem.shape[1])[columns]
+        return math.hypot(*errors) / math.sqrt(len(errors)) if len(errors) else math.nan
 
     def sides(self, found: Parameters, structures: tuple[Structure, ...]) -> tuple[Side, Side]:
         """The short side carries the units and the constant, unless it is the identity."""
-        problem, carrier = self.problem, int(structures[1].name != "identity")
+        carrier = int(structures[1].name != "identity")
         sides = []
         for axis, (size, kept) in enumerate(zip(self.source.shape, self.kept, strict=True)):
             own = [term.ravel() for term in found.mean if term.shape[axis] > 1]
-            values, factor = sum(own, np.zeros(len(kept))) * problem.unit, found.factors[axis]
+            values, factor = sum(own, np.zeros(len(kept))), found.factors[axis]
             if axis == carrier:
                 constant = sum(term.item() for term in found.mean if term.size == 1)
-                values += problem.origin + problem.unit * constant
+                values = self.origin + self.unit * (values + constant)
                 with np.errstate(over="ignore", under="ignore"):
-                    factor = times(factor, problem.unit**2)
+                    factor = factor.scaled(np.full(len(kept), self.unit))
+            else:
+                values *= self.problem.unit
             mean = np.full(size, np.nan)
             mean[kept] = values
             sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size), None))
@@ -61,15 +92,15 @@ class Matrix:
 
         Spreads have no origin, and are zero in the observed cells.
         """
-        (rows, columns), problem = self.kept, self.problem
+        rows, columns = self.kept
         raw = regroup(engine, self.source, [rows[at] for at in values.rows])
-        shared = columns, 0.0 if are_spreads else problem.origin, problem.unit, are_spreads
+        shared = columns, 0.0 if are_spreads else self.origin, self.unit, are_spreads
         merged = raw.deferred(_merge, values.handles, *([each] * len(raw.rows) for each in shared))
         return replace(merged, shelves=raw.shelves + values.shelves)
 
 
 def _merge(
-    raw: np.ndarray, values: np.ndarray, columns: np.ndarray, origin: float, unit: float, zero: bool
+    raw: np.ndarray, values: np.ndarray, columns: np.ndarray, origin: Any, unit: Any, zero: bool
 ) -> np.ndarray:
     missing, merged = np.isnan(raw), np.full_like(raw, np.nan)
     merged[:, columns] = origin + unit * values

@@ -18,7 +18,7 @@ from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.spectrum import Spectrum
 from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.penalized.recipe import Recipe
-from big_trcm.models.penalized.window import Window
+from big_trcm.models.penalized.window import Trial, Window
 
 Structures = tuple[Structure, ...]
 
@@ -37,7 +37,7 @@ class Maximizer:
 
     def complete(self, problem: Problem, structures: Structures) -> Parameters:
         """For data without gaps. The means are plain averages."""
-        means = _means(structures, weighted=False)
+        means = means_of(structures, weighted=False)
         if any(each.name != "l2" for each in structures):
             # L1 fits have several stationary points, so all begin from independence.
             return self._flipflop(problem, structures, means, None)
@@ -50,7 +50,7 @@ class Maximizer:
         self, problem: Problem, structures: Structures, start: Parameters | None = None
     ) -> Parameters:
         """Marginal EM if one side is the identity, and else multi-cycle ECM."""
-        return self._flipflop(problem, structures, _means(structures, weighted=True), start)
+        return self._flipflop(problem, structures, means_of(structures, weighted=True), start)
 
     def filled(self, problem: Problem, found: Parameters) -> RowBlocks:
         solution = fill_blocks(
@@ -82,16 +82,20 @@ class Maximizer:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A method with all its penalties chosen, and its errors on the window's held-out cells.
+    """A method with all its penalties chosen, and its ``trial`` on the window's held-out cells.
 
     ``marginals`` are the models whose average fill the fit starts from. ``iterate`` asks for EM
     after that, or in its place if there are none.
     """
 
-    structures: Structures
+    window: Window
+    trial: Trial
     marginals: Sequence[Structures]
     iterate: bool
-    misses: np.ndarray
+
+    @property
+    def structures(self) -> Structures:
+        return self.trial.structures
 
     @classmethod
     def chosen(cls, engine: Engine, problem: Problem, recipe: Recipe) -> "Plan":
@@ -101,10 +105,9 @@ class Plan:
         window = Window.of(engine, problem, structures, recipe.seed)
         em = partial(rough.em, Problem.in_memory(window.values))
         if any(each.name == "identity" for each in structures):
-            trial = window.choose(em, structures, penalty)
-            return cls(trial.structures, [], True, trial.misses)
+            return cls(window, window.choose(em, structures, penalty), [], True)
 
-        marginals = [window.choose(em, each, None) for each in _marginals(problem)]
+        marginals = [window.choose(em, each, None) for each in _marginals(problem, structures)]
         fills = [window.filled(each.found) for each in marginals]
         start = np.mean(fills, axis=0) if fills else _filled_with_means(window.values)
         iterate = recipe.method == "ecm" and problem.n_gaps > 0
@@ -116,8 +119,8 @@ class Plan:
         trial = window.choose(fit, structures, penalty)
         best = min([trial, *marginals], key=lambda each: each.error)
         if recipe.may_be_marginal and best is not trial:
-            return cls(best.structures, [], True, best.misses)
-        return cls(trial.structures, [m.structures for m in marginals], iterate, trial.misses)
+            return cls(window, best, [], True)
+        return cls(window, trial, [m.structures for m in marginals], iterate)
 
     def fit(self, maximizer: Maximizer, problem: Problem) -> Parameters:
         if self.iterate and not self.marginals:
@@ -128,18 +131,18 @@ class Plan:
         return maximizer.em(problem, self.structures, found) if self.iterate else found
 
 
-def _means(structures: Sequence[Structure], weighted: bool) -> MainEffects:
+def means_of(structures: Sequence[Structure], weighted: bool) -> MainEffects:
     """A marginal model has no mean for each of its independent lines."""
-    axes = (axis for axis, each in enumerate(structures) if each.name != "identity")
+    axes = (at for at, each in enumerate(structures) if each.has_means and each.name != "identity")
     return MainEffects(tuple(axes), weighted)
 
 
-def _marginals(problem: Problem) -> list[Structures]:
+def _marginals(problem: Problem, structures: Structures) -> list[Structures]:
     if not problem.n_gaps:
         return []
     column_model, (n_rows, n_columns) = (Structure("identity"), Structure("l2")), problem.shape
-    near_square = n_rows <= min(3 * n_columns, _LONGEST_ROW_MODEL)
-    return [column_model, column_model[::-1]] if near_square else [column_model]
+    both = structures[0].has_means and n_rows <= min(3 * n_columns, _LONGEST_ROW_MODEL)
+    return [column_model, column_model[::-1]] if both else [column_model]
 
 
 def _filled_with_means(values: np.ndarray) -> np.ndarray:

@@ -49,6 +49,15 @@ class Recipe:
         free = method == "one_step" and given == ["auto", "auto"]
         return cls("one_step" if method == "auto" else method, structures, penalty, free, seed)
 
+    @property
+    def may_rescale(self) -> bool:
+        """Whether the short side's structure lets each line have a variance of its own."""
+        return self.structures[1].name not in ("identity", "autoregressive")
+
+    def without_row_means(self) -> "Recipe":
+        long, short = self.structures
+        return replace(self, structures=(replace(long, has_means=False), short))
+
 
 def _marginal(given: list[str]) -> list[str]:
     if given[0] in ("auto", "identity") and given[1] != "identity":

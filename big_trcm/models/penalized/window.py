@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from big_trcm.conditioning.gaps import solve_gaps
+from big_trcm.conditioning.moments import draw_gaps
 from big_trcm.data.holdout import hold_out
 from big_trcm.engine.blocks import take_cells
 from big_trcm.engine.passes import Engine
+from big_trcm.linalg.operators import Covariance
 from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import POWERS, Structure
@@ -21,6 +23,10 @@ _MOST_IN_A_GRAPH = 256
 _N_STRETCHES = 4
 _LEAST_GAIN = 1e-3
 _MOST_STEPS = 8
+_CELLS_DRAWN = 4000
+_MOST_DRAWS = 64
+# A few held-out cells may be predicted well by luck.
+_FEWEST_TO_NARROW = 30
 
 #: Fits the window with these structures, starting from another fit if there is one.
 Fitter = Callable[[tuple[Structure, ...], Parameters | None], Parameters]
@@ -82,6 +88,19 @@ class Window:
             residuals.ravel()[gaps] = solution.value
         return residuals + mean
 
+    def calibration(self, trial: Trial, factors: Sequence[Covariance], seed: int) -> float:
+        """The multiple of the whole matrix's covariance, with these ``factors``, that makes its
+        draws as wide as the trial's errors."""
+        n_held = len(trial.misses)
+        if not n_held:
+            return 1.0
+        gaps, rng = np.flatnonzero(np.isnan(self.values)), np.random.default_rng([seed, 5])
+        own, n_draws = trial.found.factors, min(math.ceil(_CELLS_DRAWN / n_held), _MOST_DRAWS)
+        draws = draw_gaps(np.zeros(self.values.shape), gaps, own, rng, n_draws, rtol=1e-4).value
+        claimed = np.mean(draws[:, self.held.take(gaps)] ** 2)
+        multiple = trial.error**2 / claimed * _lone_variance(own) / _lone_variance(factors)
+        return float(multiple if n_held >= _FEWEST_TO_NARROW and multiple else max(multiple, 1))
+
     def choose(self, fit: Fitter, structures: Sequence[Structure], penalty: float | None) -> Trial:
         """Walk a line of penalties for as long as the error falls, unless one is given."""
         shrink = _noise(structures, self.values.shape) / _noise(structures, self.whole_shape)
@@ -97,14 +116,16 @@ class Window:
             return attempt(penalty / whole_unit, None)
         strength, step = (0.3, 1.6) if any(s.name == "l1" for s in structures) else (0.1, 4.0)
         best = attempt(strength, None)
-        for factor in (1 / step, step):
-            for n_steps in range(_MOST_STEPS):  # noqa: B007
-                trial = attempt(strength * factor, best.found)
-                if not trial.error < (1 - _LEAST_GAIN) * best.error:
-                    break
-                best, strength = trial, strength * factor
-            if n_steps:
+        # A warm start gains from its further sweeps whichever way it goes, so both ways are tried.
+        ways = {factor: attempt(strength * factor, best.found) for factor in (1 / step, step)}
+        factor = min(ways, key=lambda way: ways[way].error)
+        trial = ways[factor]
+        for n_steps in range(1, _MOST_STEPS + 1):
+            if not trial.error < (1 - _LEAST_GAIN) * best.error:
                 break
+            best = trial
+            if n_steps < _MOST_STEPS:
+                trial = attempt(strength * factor ** (n_steps + 1), best.found)
         return best
 
     def _cut(self, structures: tuple[Structure, ...]) -> tuple[Structure, ...]:
@@ -116,6 +137,11 @@ class Window:
                 starts |= each.runs[lines[1:]] != each.runs[lines[:-1]]
             cut.append(replace(each, runs=np.r_[0, np.cumsum(starts)]))
         return tuple(cut)
+
+
+def _lone_variance(factors: Sequence[Covariance]) -> float:
+    """The average variance of a cell given all the others."""
+    return math.prod(float(np.mean(1 / factor.precision_diagonal())) for factor in factors)
 
 
 def _stretches(size: int, most: int) -> np.ndarray:

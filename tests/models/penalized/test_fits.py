@@ -126,6 +126,7 @@ def test_an_ordered_side_goes_with_a_graph():
         (np.eye(5), {"method": "gibbs"}, "inverse-Wishart"),
         (np.ones((5, 4)), {}, "no variance"),
         (np.arange(5.0)[:, None], {}, "two of each"),
+        (correlated(30, 6), {"penalty": 1e-14}, "penalty is too small"),
     ],
 )
 def test_bad_requests_are_named(x, options, message):
