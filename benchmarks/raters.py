@@ -7,11 +7,9 @@ returns the seconds of its fit alone, after the data is in its own form, and its
 import warnings
 from pathlib import Path
 
-import cmfrec
 import numpy as np
 import pandas as pd
 import scipy.sparse
-import surprise
 from harness import timed
 from threadpoolctl import threadpool_limits
 
@@ -65,6 +63,8 @@ class Cmfrec:
         self.rows, self.columns = row_ids.get_indexer(test.row), column_ids.get_indexer(test.column)
 
     def __call__(self, repeats: int = 1, **settings) -> tuple[float, np.ndarray]:
+        import cmfrec
+
         fastest = {"use_float": True, "finalize_chol": False, "precompute_for_predictions": False}
         model = cmfrec.CMF(verbose=False, **fastest | settings)
         # Its own threads each call BLAS on short vectors.
@@ -80,6 +80,8 @@ class Cmfrec:
 
 def svdpp(train: pd.DataFrame, test: pd.DataFrame, **settings) -> tuple[float, np.ndarray]:
     """Surprise's SVD++, which has one thread, with its cache of ratings switched on."""
+    import surprise
+
     reader = surprise.Reader(rating_scale=(train.value.min(), train.value.max()))
     data = surprise.Dataset.load_from_df(train, reader).build_full_trainset()
     model = surprise.SVDpp(cache_ratings=True, random_state=0, **settings)

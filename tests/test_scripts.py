@@ -1,5 +1,6 @@
 """The example and the benchmarks run, the latter at toy size."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -43,4 +44,6 @@ def test_quickstart_fills_a_given_store_and_keeps_its_data(tmp_path):
 
 @pytest.mark.parametrize("script", BENCHMARKS, ids=lambda path: path.stem)
 def test_benchmark_prints_a_table(script, tmp_path):
+    if "Cmfrec" in script.read_text("utf8") and not importlib.util.find_spec("cmfrec"):
+        pytest.skip("Its peer comes with the benchmark extra, and needs a compiler.")
     assert re.search(r"\| --- .*\n\| .*\d", output_of(script, "--toy", cwd=tmp_path))

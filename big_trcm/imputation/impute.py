@@ -14,7 +14,7 @@ from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled
 from big_trcm.engine.passes import Engine
 from big_trcm.imputation.merging import delivered
-from big_trcm.imputation.penalized import delivered_by_method, posterior_draws
+from big_trcm.imputation.penalized import calibrated, delivered_by_method, posterior_draws
 from big_trcm.linalg.stopping import check_stopping
 from big_trcm.models.fitting import Fit, fit
 from big_trcm.models.penalized.fitting import fit_penalized
@@ -214,6 +214,6 @@ def impute(
     n_passes = engine.n_passes
     if draws and drawn is None:
         options = {"variable": variable, "memory": memory, "scratch": scratch, "progress": progress}
-        done = model.draw(x, draws, seed=seed, **options)
+        done = calibrated(model, fitted).draw(x, draws, seed=seed, **options)
         drawn, n_passes = done.filled, n_passes + done.n_passes
     return Imputation(filled, model, n_filled, n_passes, errors, drawn)
