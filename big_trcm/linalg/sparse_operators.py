@@ -56,7 +56,8 @@ class InverseCholesky:
     def scaled(self, scales: np.ndarray) -> "InverseCholesky":
         factor = self.factor
         parts = (factor.data / scales[factor.indices], factor.indices, factor.indptr)
-        return InverseCholesky(scipy.sparse.csr_array(parts, shape=factor.shape), self.order)
+        # SciPy sorts indices in place, which would scramble another matrix that shared them.
+        return InverseCholesky(scipy.sparse.csr_array(parts, factor.shape, copy=True), self.order)
 
     def to_dense(self) -> np.ndarray:
         return self.matmul(np.eye(self.size))

@@ -95,3 +95,10 @@ def test_one_store_holds_both(reference, name, tmp_path):
     xr.testing.assert_identical(bt.open_array(tmp_path / "out.zarr", f"{name}_std"), done.std)
     done.save(tmp_path / "saved.zarr")
     xr.testing.assert_identical(bt.load(tmp_path / "saved.zarr").std, stored[f"{name}_std"])
+
+
+@pytest.mark.parametrize("columns", ["neighbors", "autoregressive"])
+def test_error_bars_leave_the_model_as_it_was(columns):
+    x = hide(low_rank(40, 12).cumsum(axis=1))
+    done = bt.impute(x, rows="identity", columns=columns, std=True)
+    np.testing.assert_allclose(done.model.impute(x).filled, done.filled, atol=0.1)
