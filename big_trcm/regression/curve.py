@@ -92,4 +92,5 @@ class Curve:
             beta = np.zeros(len(start))
             with np.errstate(all="ignore"):
                 beta[active] = equations.descend(equations.at(top, start[active]), gamma).beta
-            yield beta
+            # After a tie a predictor can be active, yet stay at zero but for rounding.
+            yield np.where(np.abs(beta) > 1e-12 * np.abs(beta[1:]).max(), beta, 0)

@@ -146,7 +146,7 @@ class Follower:
         active, new = self._equations.columns.unit, self._pool.unit[position]
         row = lapack.dtrtrs(self._root, active @ new, lower=True)[0]
         fitted = lapack.dtrtrs(self._root, row, lower=True, trans=1)[0] @ active
-        distance = np.linalg.norm(new - fitted)
+        distance = float(np.linalg.norm(new - fitted))
         if distance < _DEPENDENT or len(members) == len(self._y):
             self._slack[position] = (min(distance, _DEPENDENT) + 1e-9) * self._bounds[position]
             self._state.gaps[position :: len(self._numbers)] += self._slack[position]
@@ -166,13 +166,15 @@ class Follower:
             beta = start.beta + (gamma - start.gamma) * start.tangent
             if gamma > gamma_min:
                 beta[self._members == event % len(self._numbers)] = 0
-            return self._measure(gamma, beta)
+            weights = self._course.family.weights(self._y, beta @ self._equations.columns.unit)
+            _, gaps, rates = self._state  # These move in step; the next pivot measures afresh.
+            end = Solution(gamma, beta, start.tangent, weights)
+            return _State(end, gaps + (gamma - start.gamma) * rates, rates)
         while self._reach > 1e-10 * start.gamma:
             length = min(distance, self._reach, start.gamma - gamma_min)
-            end = self._try(length, event if length == distance else None)
-            if end is not None:
+            if reached := self._try(length, event if length == distance else None):
                 self._reach = max(self._reach, 1.5 * length)
-                return end
+                return reached
             self._reach = length / 2
         return None
 
@@ -264,7 +266,7 @@ class Follower:
     def _factorize(self, members: np.ndarray) -> np.ndarray:
         active = self._pool.unit[members]
         root, failed = lapack.dpotrf(active @ active.T, lower=True)
-        return np.linalg.qr(active.T, mode="r").T if failed else root
+        return np.transpose(np.linalg.qr(active.T, mode="r")) if failed else root
 
     def _signature(self) -> bytes:
         return np.sort(self._members * self._signs).tobytes()

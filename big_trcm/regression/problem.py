@@ -17,6 +17,8 @@ from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
 from big_trcm.regression.families import Family
 
+_LARGEST_RESPONSE = 1e80
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -101,14 +103,14 @@ def _by_sample(given: Any, x: Labelled, layout: Layout, name: str) -> np.ndarray
         if x.kind == "DataFrame" or any(x.dims[axis] in x.coords for axis in layout.row_axes):
             given = given.iloc[positions(given.index, labels, name)]
         given = given.to_numpy()
-    values = np.ma.asarray(given)
+    values: np.ndarray = np.ma.asarray(given)
     if values.shape not in ((n,), (n, 1), layout.row_shape):
         raise ValueError(
             f"{name} has shape {values.shape}, but x has {n} samples. Give one value for each. If "
             "the samples lie along another axis of x, pass dim= the axes of the predictors."
         )
     if np.ma.is_masked(values):
-        values = values.astype(object).filled(np.nan)
+        values = np.ma.filled(values.astype(object), np.nan)
     return np.asarray(values).ravel()
 
 
@@ -134,4 +136,9 @@ def _checked_response(given: np.ndarray, family: Family) -> np.ndarray:
         )
     if np.ptp(y) == 0:
         raise ValueError(f"y is {y[0]:g} for every sample, so there is nothing to predict.")
+    if not 1 / _LARGEST_RESPONSE <= (size := np.abs(y).max()) <= _LARGEST_RESPONSE:
+        raise ValueError(
+            f"y reaches {size:g}, but its powers are numbers only if that is between "
+            f"{1 / _LARGEST_RESPONSE:g} and {_LARGEST_RESPONSE:g}. Give y in other units."
+        )
     return y
