@@ -12,6 +12,7 @@ from big_trcm.data.holdout import hold_out
 from big_trcm.engine.blocks import take_cells
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance
+from big_trcm.linalg.sparse_operators import SparsePrecision
 from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import POWERS, Structure
@@ -23,6 +24,7 @@ _MOST_IN_A_GRAPH = 256
 _N_STRETCHES = 4
 _LEAST_GAIN = 1e-3
 _MOST_STEPS = 8
+_FEW_ENTRIES = 4096
 _CELLS_DRAWN = 4000
 _MOST_DRAWS = 64
 # A few held-out cells may be predicted well by luck.
@@ -124,8 +126,9 @@ class Window:
             if not trial.error < (1 - _LEAST_GAIN) * best.error:
                 break
             best = trial
-            if n_steps < _MOST_STEPS:
-                trial = attempt(strength * factor ** (n_steps + 1), best.found)
+            if n_steps == _MOST_STEPS or (factor < 1 and _is_saturated(best.found.factors)):
+                break
+            trial = attempt(strength * factor ** (n_steps + 1), best.found)
         return best
 
     def _cut(self, structures: tuple[Structure, ...]) -> tuple[Structure, ...]:
@@ -137,6 +140,17 @@ class Window:
                 starts |= each.runs[lines[1:]] != each.runs[lines[:-1]]
             cut.append(replace(each, runs=np.r_[0, np.cumsum(starts)]))
         return tuple(cut)
+
+
+def _is_saturated(factors: Sequence[Covariance]) -> bool:
+    """Whether a graph's lines have a neighbor for every other sample. Past that it learns its own
+    fills, and each step down in the penalty doubles the time."""
+    n_cells = math.prod(factor.size for factor in factors)
+    return any(
+        isinstance(factor, SparsePrecision)
+        and factor.precision.nnz > max(n_cells / 2, _FEW_ENTRIES)
+        for factor in factors
+    )
 
 
 def _lone_variance(factors: Sequence[Covariance]) -> float:

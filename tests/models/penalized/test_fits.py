@@ -132,3 +132,10 @@ def test_an_ordered_side_goes_with_a_graph():
 def test_bad_requests_are_named(x, options, message):
     with pytest.raises(ValueError, match=message):
         bt.fit_trcm(x, "l1", **options)
+
+
+def test_the_search_stops_before_a_large_graph_turns_dense(monkeypatch):
+    x = hide(low_rank(60, 12))
+    free = bt.fit_trcm(x, "l1", "l1")
+    monkeypatch.setattr("big_trcm.models.penalized.window._FEW_ENTRIES", 0)
+    assert bt.fit_trcm(x, "l1", "l1").penalty > free.penalty
