@@ -13,8 +13,9 @@ from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled
 from big_trcm.engine.passes import Engine
+from big_trcm.imputation.draws import calibrated_draws
 from big_trcm.imputation.merging import delivered
-from big_trcm.imputation.penalized import calibrated, delivered_by_method, posterior_draws
+from big_trcm.imputation.penalized import delivered_by_method, posterior_draws
 from big_trcm.linalg.stopping import check_stopping
 from big_trcm.models.fitting import Fit, fit
 from big_trcm.models.penalized.fitting import fit_penalized
@@ -130,7 +131,8 @@ def impute(
         With more than two axes, those that form the columns; time by default. The others are
         stacked into rows.
     draws : int, optional
-        How many multiple imputations to draw as well. They are not written to ``out``.
+        How many multiple imputations to draw as well, as wide as the errors on held-out cells.
+        They are not written to ``out``.
     method : {"auto", "marginal_em", "one_step", "ecm", "gibbs"}
         "auto" is the most accurate and the fastest. The others are those of Allen and Tibshirani:
         penalized EM for one side; a fit to the marginal fills, then one conditional mean;
@@ -214,6 +216,6 @@ def impute(
     n_passes = engine.n_passes
     if draws and drawn is None:
         options = {"variable": variable, "memory": memory, "scratch": scratch, "progress": progress}
-        done = calibrated(model, fitted).draw(x, draws, seed=seed, **options)
+        done = calibrated_draws(x, model, fitted, filled, draws, seed=seed, **options)
         drawn, n_passes = done.filled, n_passes + done.n_passes
     return Imputation(filled, model, n_filled, n_passes, errors, drawn)

@@ -1,6 +1,5 @@
 """Handing back the fills, error bars and draws of a fit by penalized likelihood."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,8 @@ from big_trcm.data.delivery import deliver, deliver_with_std
 from big_trcm.data.labelled import Labelled
 from big_trcm.engine.layout import to_numpy
 from big_trcm.engine.passes import Engine
-from big_trcm.models.fitting import Fit
-from big_trcm.models.likelihood.flipflop import times
-from big_trcm.models.penalized.estimates import Maximum, Sampled
+from big_trcm.models.penalized.estimates import Sampled
 from big_trcm.models.penalized.fitting import PenalizedFit
-from big_trcm.models.trcm import TRCM
 from big_trcm.storage.output import Output
 
 
@@ -28,18 +24,6 @@ def delivered_by_method(
         return deliver(engine, x, filled, fit.layout, output), None
     spreads = estimate.matrix.with_gaps_from(engine, estimate.spreads(), are_spreads=True)
     return deliver_with_std(engine, x, filled, spreads, fit.layout, output)
-
-
-def calibrated(model: TRCM, fit: Fit | PenalizedFit) -> TRCM:
-    """The model to draw gaps from: it has the same fills, and is as sure of them as held-out
-    cells allow. A penalty that predicts well can leave the variances wrong many times over."""
-    if not (isinstance(fit, PenalizedFit) and isinstance(fit.estimate, Maximum)):
-        return model
-    plan = fit.estimate.plan
-    multiple = plan.window.calibration(plan.trial, fit.estimate.found.factors, fit.seed)
-    side = "row_covariance" if model.columns == "identity" else "column_covariance"
-    changes: dict[str, Any] = {side: times(getattr(model, side), multiple)}
-    return replace(model, **changes)
 
 
 def posterior_draws(engine: Engine, x: Labelled, fit: PenalizedFit) -> Any:

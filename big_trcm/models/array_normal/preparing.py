@@ -16,7 +16,7 @@ from big_trcm.models.array_normal.existence import CURE
 from big_trcm.models.array_normal.means import CellRegression, mean_model
 from big_trcm.models.array_normal.request import Request
 from big_trcm.models.likelihood.means import Terms
-from big_trcm.models.likelihood.problem import Problem, _scaled
+from big_trcm.models.likelihood.problem import Problem, standardized
 
 # Up to this many cells, float32 data is worked on in float64 too.
 _LARGEST_UPCAST = 2**24
@@ -55,7 +55,7 @@ def prepare(engine: Engine, x: Labelled, request: Request, has_prior: bool) -> P
     origin = 0.0 if request.mean == "zero" else low / 2 + high / 2
     reach = max(high - origin, origin - low) or 1.0
     n_gaps = math.prod(shape) - int(counts[0].sum())
-    problem = Problem(_scaled(blocks, origin, reach), shape, n_gaps)
+    problem = Problem(standardized(blocks, origin, reach), shape, n_gaps)
     mean, squares = _least_squares(engine, problem, request)
     noise = math.sqrt(squares[0].sum() / counts[0].sum())
     if low == high or noise <= _ROUNDING:
@@ -71,7 +71,7 @@ def prepare(engine: Engine, x: Labelled, request: Request, has_prior: bool) -> P
 
     dtype = np.dtype(float) if problem.n_cells <= _LARGEST_UPCAST else x.dtype
     unit = reach * noise
-    problem = Problem(_scaled(blocks, origin, unit), shape, n_gaps, origin, unit, dtype)
+    problem = Problem(standardized(blocks, origin, unit), shape, n_gaps, origin, unit, dtype)
     mean = tuple(term / noise for term in mean)
     return Prepared(problem, mean, _unseen(engine, problem, request))
 

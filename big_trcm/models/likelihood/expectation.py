@@ -61,6 +61,8 @@ class EStep:
         if marginal and problem.shape[1] <= LONGEST_DENSE:
             return self._by_rows(mean, factors[1])
         if fits_in_memory(problem, structures):
+            if len(structures) == 2 and structures[1].name == "identity":
+                return self._by_columns(mean, factors[0])
             return self._in_memory(mean, factors, axis, before)
         size = problem.shape[axis]
         if structures[axis].is_spectral(size, problem.n_cells // size):
@@ -84,6 +86,14 @@ class EStep:
         )
         filled = replace(blocks, handles=handles, shelves=(shelf,))
         return Expected(self.problem.completed(filled), correction)
+
+    def _by_columns(self, mean: Terms, factor: Covariance) -> Expected:
+        """The same for independent columns, in memory."""
+        problem = self.problem
+        data = load(problem.blocks.handles[0])
+        center = load(problem.mean(mean).rows(problem.blocks.rows[0]))
+        (filled,), correction = _fill_rows(data.T, center.T, Dense(factor.to_dense()), Shelf())
+        return Expected(problem.completed(Problem.in_memory(load(filled).T).blocks), correction)
 
     def _in_memory(
         self, mean: Terms, factors: Sequence[Covariance], axis: int, before: Expected | None

@@ -51,10 +51,10 @@ class Problem:
         # Working in units of the range keeps squares from overflowing or vanishing.
         half_range = highest / 2 - lowest / 2
         origin = lowest + half_range
-        center, noise = _center_and_noise(engine, _scaled(blocks, origin, half_range), found)
+        center, noise = _center_and_noise(engine, standardized(blocks, origin, half_range), found)
         origin, unit = origin + half_range * center, half_range * noise
         dtype = np.dtype(float) if n_rows * width <= _LARGEST_UPCAST else blocks.dtype
-        return cls(_scaled(blocks, origin, unit), shape, found.n_missing, origin, unit, dtype)
+        return cls(standardized(blocks, origin, unit), shape, found.n_missing, origin, unit, dtype)
 
     @classmethod
     def in_memory(cls, values: np.ndarray) -> "Problem":
@@ -82,7 +82,7 @@ class Problem:
         return self.mean(terms).residuals(self.blocks, self.dtype)
 
 
-def _scaled(blocks: RowBlocks, origin: ArrayLike, unit: ArrayLike) -> RowBlocks:
+def standardized(blocks: RowBlocks, origin: ArrayLike, unit: ArrayLike) -> RowBlocks:
     """``(blocks - origin) / unit`` in float64. Each is one number, or one for each column."""
     count = len(blocks.rows)
     scaled = blocks.deferred(_standardize, [origin] * count, [unit] * count)

@@ -8,7 +8,7 @@ import numpy as np
 from big_trcm.data.survey import Survey
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
-from big_trcm.models.likelihood.problem import _scaled
+from big_trcm.models.likelihood.problem import standardized
 
 # Columns whose spreads are within this factor of each other are taken to share their units.
 _SAME_UNITS = 30
@@ -34,7 +34,7 @@ class Units:
         middles, half_ranges = found.lowest + half_ranges, np.where(varies, half_ranges, 1)
         totals = engine.reduce(
             _sums,
-            [(handle,) for handle in _scaled(blocks, middles, half_ranges).handles],
+            [(handle,) for handle in standardized(blocks, middles, half_ranges).handles],
             operator.add,
             label="scaling",
             peak_bytes=_CELL_BYTES * blocks.block_cells,
@@ -48,7 +48,7 @@ class Units:
     def standardized(self, blocks: RowBlocks, found: Survey) -> tuple[RowBlocks, Survey]:
         lowest, highest = (np.array([found.lowest, found.highest]) - self.centers) / self.scales
         return (
-            _scaled(blocks, self.centers, self.scales),
+            standardized(blocks, self.centers, self.scales),
             replace(found, lowest=lowest, highest=highest),
         )
 

@@ -76,7 +76,15 @@ def test_penalized_fits_meet_their_optimality_conditions(names):
 
 
 @pytest.mark.parametrize(
-    "names", [("l2", "l2"), ("l1", "l1"), ("l1", "l2"), ("identity", "l1"), ("diagonal", "l2")]
+    "names",
+    [
+        ("l2", "l2"),
+        ("l1", "l1"),
+        ("l1", "l2"),
+        ("identity", "l1"),
+        ("l2", "identity"),
+        ("diagonal", "l2"),
+    ],
 )
 def test_exact_ecm_never_lowers_the_observed_likelihood(names):
     x, penalty = hide(draw((12, 7)), 0.3), 0.6
