@@ -4,7 +4,7 @@ import functools
 import threading
 import uuid
 import warnings
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -89,11 +89,24 @@ def fold(combine: Callable[[T, T], T], *values: T) -> T:
     return functools.reduce(combine, values)
 
 
-def tree(values: list[T], join: Callable[..., T]) -> T:
-    """Join values a few at a time, and then those results, until one is left."""
-    while len(values) > 1:
-        values = [join(*values[i : i + FAN_IN]) for i in range(0, len(values), FAN_IN)]
-    return values[0]
+def tree(values: Iterable[T], join: Callable[..., T]) -> T:
+    """Join values a few at a time, and then those results, until one is left.
+
+    Each group is joined as soon as it is whole, so only a few values of each level are held.
+    """
+    levels: defaultdict[int, list[T]] = defaultdict(list)
+    for value in values:
+        level = 0
+        levels[0].append(value)
+        while len(levels[level]) == FAN_IN:
+            levels[level + 1].append(join(*levels[level]))
+            levels[level].clear()
+            level += 1
+    rest: list[T] = []
+    for waiting in levels.values():
+        rest = [*waiting, *rest]
+        rest = [join(*rest)] if len(rest) > 1 else rest
+    return rest[0]
 
 
 def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Iterator[Sequence[Any]]:

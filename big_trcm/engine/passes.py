@@ -131,7 +131,7 @@ class Engine:
     ) -> T:
         """Combine the results in a tree whose shape, and so rounding, depends only on their
         number."""
-        partial = list(self._run(kernel, tasks, combine, label, peak_bytes))
+        partial = self._run(kernel, tasks, combine, label, peak_bytes)
         return graphs.tree(partial, functools.partial(graphs.fold, combine))
 
     def progress_bar(self, label: str, total: int | None) -> tqdm:
