@@ -23,6 +23,7 @@ from big_trcm.regression.scoring import Probe
 from big_trcm.regression.screening import Candidates, screen
 
 _MOST_CANDIDATES, _FEWEST_CANDIDATES = 768, 4
+# The first pool is chosen from a single point, so its path is trusted least far.
 _FIRST_HORIZON, _LONGEST_HORIZON = 56, 256
 # A pool's values, in three forms and while they are being replaced.
 _BYTES_PER_CELL = 48
@@ -132,7 +133,7 @@ class Trace:
         likely = np.concatenate([self.points[-1].numbers, *(p.numbers for p, _ in self._ahead)])
         self._accept(n_exact)
         self._ahead = []
-        self._horizon = min(max(_FIRST_HORIZON, 4 * n_exact), _LONGEST_HORIZON)
+        self._horizon = min(max(2 * _FIRST_HORIZON, 4 * n_exact), _LONGEST_HORIZON)
         if n_exact:  # Otherwise the pool only grows, so that the same breach cannot return.
             self._pool = {number: self._pool[number] for number in np.unique(likely)[1:].tolist()}
         self._pool.update(zip(found.numbers.tolist(), map(np.copy, found.values), strict=True))
