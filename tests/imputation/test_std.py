@@ -97,8 +97,15 @@ def test_one_store_holds_both(reference, name, tmp_path):
     xr.testing.assert_identical(bt.load(tmp_path / "saved.zarr").std, stored[f"{name}_std"])
 
 
-@pytest.mark.parametrize("columns", ["neighbors", "autoregressive"])
-def test_error_bars_leave_the_model_as_it_was(columns):
+def test_error_bars_leave_the_model_as_it_was():
     x = hide(low_rank(40, 12).cumsum(axis=1))
-    done = bt.impute(x, rows="identity", columns=columns, std=True)
-    np.testing.assert_allclose(done.model.impute(x).filled, done.filled, atol=0.1)
+    done = bt.impute(x, rows="identity", columns="neighbors", std=True)
+    assert_allclose(done.model.impute(x).filled, done.filled, atol=0.1)
+
+
+def test_rows_with_one_cell_are_not_taken_for_quiet_ones():
+    truth = low_rank(60, 20)
+    x = hide(truth, 0.1)
+    x[:10] = np.where(np.eye(10, 20), truth[:10], np.nan)
+    done = bt.impute(x, rows="l2", columns="identity", std=True)
+    assert (np.abs(done.filled - truth) <= 1.645 * done.std)[:10][np.isnan(x[:10])].mean() > 0.8

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.optimize
 from scipy.special import expit, ndtri
 
-from big_trcm.models.error_bars.evidence import Filling, evidence
+from big_trcm.models.error_bars.evidence import Filling, evidence, least_std
 
 COVERAGE = 0.9
 #: A new error exceeds the largest of n with a chance of 1 / (n + 1).
@@ -86,7 +86,7 @@ def standard_errors(
     std[final.missing] = np.exp(
         calibration.log_std(about_gaps.raw, about_gaps.features), dtype=float
     )
-    return std
+    return np.maximum(std, final.missing * least_std(final))
 
 
 def _quantile_slopes(features: np.ndarray, scores: np.ndarray) -> np.ndarray:

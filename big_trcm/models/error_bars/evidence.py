@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from big_trcm.linalg.kronecker import solve_all
-from big_trcm.linalg.operators import Covariance
+from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky
 from big_trcm.models.error_bars.inflation import inflation
 from big_trcm.models.factors import shrunk_variances
@@ -14,6 +14,7 @@ from big_trcm.models.factors import shrunk_variances
 _FREEDOM_PER_CELL = 3.5
 _REFERENCE_CELLS = 2**13
 _REFERENCE_LINES = 8
+_CELLS_TO_PLACE_A_LINE = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,24 @@ def evidence(filling: Filling, wanted: np.ndarray, typical: np.ndarray, seed: in
         others += [np.log(spreads[side])[at], nearby]
     features = np.stack([*parts, *others], axis=1, dtype=np.float32)
     return Evidence(features[:, : len(parts)].sum(axis=1), features, float(np.log(level)))
+
+
+def least_std(filling: Filling) -> np.ndarray:
+    """A floor for each cell, which is zero but in lines that are nearly empty.
+
+    Their mean takes up their few cells, so a covariance learned from those finds them quiet, and
+    no cell can be held out to show otherwise. An independent other side does not make up for that.
+    """
+    observed, floor = ~filling.missing, np.zeros((1, 1), np.float32)
+    factors = filling.row_covariance, filling.column_covariance
+    for side, (own, other) in enumerate([factors, factors[::-1]]):
+        if isinstance(own, Dense | LowRankPlusDiagonal) and isinstance(other, Identity | Diagonal):
+            counts = observed.sum(axis=1 - side, keepdims=True)
+            variance = np.mean(np.square(filling.residuals), where=observed, dtype=float)
+            doubt = (1 + 1 / np.maximum(counts, 1)) * (counts < _CELLS_TO_PLACE_A_LINE)
+            # Where all lines are that short, the held-out cells are from such lines too.
+            floor = np.sqrt(variance * doubt * (np.median(counts) > 2 * _CELLS_TO_PLACE_A_LINE))
+    return np.broadcast_to(floor, observed.shape)
 
 
 def _mean_log_inflation(covariance: Covariance, gaps: np.ndarray, seed: int) -> float:

@@ -16,7 +16,7 @@ from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.operators import Identity
 from big_trcm.models import patchwise
 from big_trcm.models.error_bars.calibration import FEWEST_ERRORS, Calibration, calibrate
-from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence
+from big_trcm.models.error_bars.evidence import Evidence, Filling, evidence, least_std
 from big_trcm.models.factors import Settings
 from big_trcm.models.fitting import Fit, fit_patches
 from big_trcm.models.pieces import Piece
@@ -200,7 +200,9 @@ def _std(piece: Piece, calibrations: dict[Kind, Calibration], shelf: Shelf) -> t
         calibration = calibrations.get(kind, calibrations[0])
         std[at] = np.exp(calibration.log_std(about.raw, about.features))
         found.append(about.level)
-    return shelf.put(std), found[0]
+    residuals = piece.residuals(piece.local.row_means)
+    floor = least_std(Filling(residuals, piece.missing, piece.row_factor, piece.shared.factor))
+    return shelf.put(np.maximum(std, floor[piece.missing][own], out=std)), found[0]
 
 
 def _by_kind(
