@@ -24,6 +24,7 @@ _CELL_BYTES = 32
 _MOST_ROUNDS = 100
 # Residuals this small beside the data's range are rounding errors.
 _ROUNDING = 1e-14
+_MOST_DIGITS = 150
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,11 @@ def prepare(engine: Engine, x: Labelled, request: Request, has_prior: bool) -> P
 
     dtype = np.dtype(float) if problem.n_cells <= _LARGEST_UPCAST else x.dtype
     unit = reach * noise
+    if abs(math.log10(unit)) > _MOST_DIGITS:
+        raise ValueError(
+            f"The data varies by about {unit:.0e}, and its variance cannot be held in a float. "
+            "Change its units."
+        )
     problem = Problem(standardized(blocks, origin, unit), shape, n_gaps, origin, unit, dtype)
     mean = tuple(term / noise for term in mean)
     return Prepared(problem, mean, _unseen(engine, problem, request))

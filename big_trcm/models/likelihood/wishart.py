@@ -17,6 +17,8 @@ _CENTER, _SPREAD = np.array([3.0, 0.0, 0.0]), np.array([2.0, 4.0, 1.0])
 _METROPOLIS_STEPS = 12
 # Moving the correlation takes new eigenvalues, so only some steps do.
 _CORRELATION_STEPS = 2
+# A learned prior fades away if some lines are copies or sums of others. This much noise remains.
+_JITTER = 1e-9
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def _draw_full(
 ) -> tuple[np.ndarray, Prior]:
     size, n_samples = samples.shape
     gram = samples @ samples.T
+    gram.flat[:: size + 1] *= 1 + _JITTER
 
     @functools.cache
     def eigenvalues(correlation: float) -> np.ndarray:

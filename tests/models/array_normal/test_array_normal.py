@@ -201,6 +201,13 @@ def with_slice(value):
     return y
 
 
+@pytest.mark.filterwarnings("ignore::big_trcm.ConvergenceWarning")
+def test_a_learned_prior_survives_a_copied_slice():
+    options = {"method": "gibbs", "prior": "learned", "n_draws": 20, "burn_in": 60}
+    model = bt.fit_array_normal(with_slice(None), **options)
+    assert model.correlation(1).iloc[0, 1] == pytest.approx(1)
+
+
 @pytest.mark.parametrize(
     ("y", "options", "message"),
     [
@@ -210,6 +217,7 @@ def with_slice(value):
         (np.ones((9, 3)), {"structures": {0: "identity"}, "mean": "additive"}, "additive mean"),
         (np.ones((9000, 3)), {}, "9,000 lines.*MB.*'factor'"),
         (np.ones((4, 4, 4)), {}, "no variance"),
+        (1e200 * draw((4, 4, 4)), {}, "Change its units"),
         (with_slice(2.0), {}, "slice 1 has zero variance"),
         (with_slice(np.nan), {}, "slice 1 has no data"),
         (with_slice(np.inf), {}, "infinite"),
