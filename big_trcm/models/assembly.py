@@ -13,12 +13,8 @@ from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 from big_trcm.models import patchwise
 from big_trcm.models.factors import FEW_PARAMETERS
 from big_trcm.models.fitting import Fit
-from big_trcm.models.marginals import Marginal
+from big_trcm.models.marginals import Marginal, leading_contrasts, rank_kept
 from big_trcm.models.pieces import Piece
-
-# For new columns the model keeps the rows' loadings: about this many numbers, within these ranks.
-_LOADINGS_KEPT = 2**22
-_RANKS_KEPT = (8, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +56,14 @@ def assemble(engine: Engine, fit: Fit, layout: Layout) -> tuple[Side, Side]:
     if process and timeline:
         row_factor: Covariance = process.operator(timeline.depths)
     else:
-        row_factor = _joined(n_rows, blocks.rows, row_factors)
+        row_factor = joined(n_rows, blocks.rows, row_factors)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         new_rows = _new_rows(fit, offsets[fit.data.rows])
         new_columns = _new_columns(engine, fit, row_mean, column_mean, sizes)
     sides = (
         Side(first, row_mean, row_factor, new_rows),
         Side(
-            second, column_mean, _joined(n_columns, [scaling.columns], [column_factor]), new_columns
+            second, column_mean, joined(n_columns, [scaling.columns], [column_factor]), new_columns
         ),
     )
     return sides if fit.data.layout == layout else (sides[1], sides[0])
@@ -93,7 +89,7 @@ def _new_rows(fit: Fit, offsets: np.ndarray) -> Marginal | None:
     factor = state.shared.factor.scaled(scaling.scale * np.sqrt(variance))
     return Marginal(
         mean + offsets.mean() + levels.mean(),
-        _joined(size, [scaling.columns], [factor]),
+        joined(size, [scaling.columns], [factor]),
         float(offsets.var() + levels.var()),
     )
 
@@ -111,8 +107,8 @@ def _new_columns(
     if isinstance(marginal, Identity | Diagonal):
         return None
     n_rows, width = len(row_mean), marginal.size
-    rank = min(int(np.clip(_LOADINGS_KEPT // n_rows, *_RANKS_KEPT)), width - 1)
-    directions = _leading_contrasts(marginal, rank)
+    rank = rank_kept(n_rows, width)
+    directions = leading_contrasts(marginal, rank)
     patches = data.patches(fit.seed)
     tasks = [(piece, directions) for piece in patches.pieces(state.shared, state.patches)]
     needed = patchwise.peak_bytes(max(patches.n_rows), width, fit.settings.structures, 0)
@@ -130,15 +126,6 @@ def _new_columns(
     return Marginal(mean, None, float(np.nanvar(column_mean)), float(unit**2 * variance), loadings)
 
 
-def _leading_contrasts(covariance: Covariance, rank: int) -> np.ndarray:
-    """Orthonormal directions of large variance that each sum to zero, by subspace iteration."""
-    basis = np.random.default_rng(0).normal(size=(covariance.size, rank))
-    ones = np.ones((covariance.size, 1))
-    for _ in range(3):
-        basis = np.linalg.qr(np.hstack([ones, covariance.matmul(basis)]))[0][:, 1:]
-    return basis.astype(np.float32)
-
-
 def _scores(piece: Piece, directions: np.ndarray) -> tuple[np.ndarray, float]:
     """Each row's mean and loadings, and the whitened energy that those leave."""
     residuals = piece.residuals(piece.local.row_means)
@@ -149,7 +136,7 @@ def _scores(piece: Piece, directions: np.ndarray) -> tuple[np.ndarray, float]:
     return np.hstack([means, scores / np.float32(np.sqrt(len(directions)))]), left
 
 
-def _joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:
+def joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:
     if isinstance(factors[0], Identity):
         return Identity(size)
     if isinstance(factors[0], Diagonal):

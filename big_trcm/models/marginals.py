@@ -6,6 +6,10 @@ import numpy as np
 
 from big_trcm.linalg.operators import Covariance
 
+# For new columns the model keeps the rows' loadings: about this many numbers, within these ranks.
+_LOADINGS_KEPT = 2**22
+_RANKS_KEPT = (8, 128)
+
 
 @dataclass(frozen=True, eq=False)
 class Marginal:
@@ -20,3 +24,16 @@ class Marginal:
     level_variance: float
     variance: float = 1.0
     loadings: np.ndarray | None = None
+
+
+def rank_kept(n_rows: int, width: int) -> int:
+    return min(int(np.clip(_LOADINGS_KEPT // n_rows, *_RANKS_KEPT)), width - 1)
+
+
+def leading_contrasts(covariance: Covariance, rank: int) -> np.ndarray:
+    """Orthonormal directions of large variance that each sum to zero, by subspace iteration."""
+    basis = np.random.default_rng(0).normal(size=(covariance.size, rank))
+    ones = np.ones((covariance.size, 1))
+    for _ in range(3):
+        basis = np.linalg.qr(np.hstack([ones, covariance.matmul(basis)]))[0][:, 1:]
+    return basis.astype(np.float32)

@@ -1,5 +1,6 @@
 """The public form of each kind of fit. One that stopped short warns the caller's caller."""
 
+from dataclasses import replace
 from typing import Any
 
 from big_trcm.data.inputs import Labelled
@@ -8,7 +9,8 @@ from big_trcm.decomposition.template import Template
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import warn_unconverged
-from big_trcm.models.assembly import assemble, order_of
+from big_trcm.models.assembly import Side, assemble, order_of
+from big_trcm.models.components import marginals_of
 from big_trcm.models.fitting import Fit
 from big_trcm.models.penalized.fitting import PenalizedFit
 from big_trcm.models.ratings.fitting import RatingsFit
@@ -21,7 +23,7 @@ def model_of(
     if isinstance(fitted, Fit):
         (rows, columns), settings = assemble(engine, fitted, layout), _settings(fitted)
     else:
-        (rows, columns), settings = fitted.sides(layout), fitted.settings()
+        (rows, columns), settings = _sides(engine, fitted, layout), fitted.settings()
     if fitted.shortfall is not None:
         warn_unconverged("The fit", fitted.n_iter, fitted.shortfall, rtol, 3)
     model = TRCM(
@@ -75,6 +77,13 @@ def model_of_ratings(
         predictor=fitted.predictor,
     )
     return model.read_from(ratings.sources)
+
+
+def _sides(engine: Engine, fitted: PenalizedFit, layout: Layout) -> tuple[Side, Side]:
+    long, short = fitted.sides(fitted.layout)
+    new = marginals_of(engine, fitted.estimate)
+    long, short = replace(long, new=new[0]), replace(short, new=new[1])
+    return (long, short) if layout == fitted.layout else (short, long)
 
 
 def _settings(fitted: Fit) -> dict[str, Any]:

@@ -30,6 +30,32 @@ def test_about_as_accurate_as_a_refit(rows, axis):
     assert rmse(model.impute(x), truth, x) < 1.12 * rmse(refit, truth, x)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("gaps", [0, 0.05])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": "l2", "columns": "l2", "method": "one_step", "penalty": 1},
+        {"method": "marginal_em", "penalty": 1},
+        {"method": "gibbs", "max_iter": 16},
+    ],
+)
+@pytest.mark.filterwarnings("ignore::big_trcm.ConvergenceWarning")
+def test_penalized_fits_serve_new_lines_too(options, gaps, axis):
+    truth, x, new = TRUTH[:90], X[:90], np.arange(TRUTH[:90].shape[axis]) % 6 == 0
+    train = hide(truth, gaps, seed=5).compress(~new, axis)
+    truth, x = truth.compress(new, axis), x.compress(new, axis)
+    usual = bt.fit_trcm(train, "identity", "l2", penalty=1).impute(x)
+    assert rmse(bt.fit_trcm(train, **options).impute(x), truth, x) < 1.1 * rmse(usual, truth, x)
+
+
+def test_fitted_labels_are_never_taken_for_others(model):
+    with pytest.raises(ValueError, match="another order"):
+        model.impute(FRAME[:400][::-1])
+    overlapping = model.impute(FRAME[50:450]).filled
+    pd.testing.assert_frame_equal(overlapping[350:], model.impute(FRAME[400:450]).filled)
+
+
 def test_a_bare_model_gives_the_textbook_prediction(model):
     rng = np.random.default_rng(0)
     bare = replace(
