@@ -11,16 +11,18 @@ import numpy as np
 
 from big_trcm.engine.blocks import RowBlocks, regroup
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.linalg.operators import Diagonal, Identity
 from big_trcm.models.assembly import joined
 from big_trcm.models.likelihood.flipflop import times
 from big_trcm.models.marginals import Marginal, leading_contrasts, rank_kept
 from big_trcm.models.penalized.estimates import Maximum, Sampled
+from big_trcm.models.penalized.matrix import Matrix
 
 _INDEPENDENT = ("identity", "diagonal")
 # These tie cells in ways that a few components do not.
 _LOCAL = ("diagonal", "l1", "autoregressive")
 _CELL_BYTES = 40
+_ANY_LEVEL = 1e12
 # No variance is taken to be below this many standard errors of a typical one.
 _FLOOR = 2
 # In the fit's units, in which the data's variance is about 1.
@@ -60,19 +62,49 @@ def marginals_of(
     def marginal(axis: int) -> Marginal | None:
         if names[axis] in _INDEPENDENT:
             return None
-        other = 1 - axis
-        size, kept, own = matrix.source.shape[other], matrix.kept[other], found.factors[other]
-        mean, spread = np.full(size, np.nan), np.zeros((size, rank), np.float32)
-        mean[kept] = problem.origin + problem.unit * means[other]
-        spread[kept] = loadings[axis] / np.sqrt(noises[axis])
-        noise: Covariance = Identity(size)
-        if names[other] in _LOCAL:
-            noise = joined(size, [kept], [times(own, np.median(own.precision_diagonal()))])
-        variances = np.square(problem.unit) * np.array([level_variances[axis], noises[axis]])
-        return Marginal(mean, noise, float(variances[0]), float(variances[1]), spread)
+        own, noise = found.factors[1 - axis], noises[axis]
+        local = names[1 - axis] in _LOCAL
+        own = times(own, np.median(own.precision_diagonal())) if local else Identity(own.size)
+        spread = loadings[axis] / np.sqrt(noise)
+        standard = Marginal(means[1 - axis], own, level_variances[axis], noise, spread)
+        return _embedded(_in_data_units(standard, matrix, axis), matrix, 1 - axis)
 
     with np.errstate(all="ignore"):  # Squares of extreme units overflow, as in the model itself.
         return marginal(0), marginal(1)
+
+
+def _in_data_units(standard: Marginal, matrix: Matrix, axis: int) -> Marginal:
+    mean, noise, square = standard.mean, standard.variance, np.square(matrix.problem.unit)
+    if matrix.units is None:
+        return replace(
+            standard,
+            mean=matrix.origin + matrix.unit * mean,
+            level_variance=square * standard.level_variance,
+            variance=square * noise,
+        )
+    assert standard.loadings is not None
+    # Each column has a unit of its own, so what was a level or a mean is one more pattern.
+    if axis == 1:
+        spread = np.column_stack([standard.loadings, (mean - mean.mean()) / np.sqrt(noise)])
+        return Marginal(np.zeros(len(mean)), standard.covariance, _ANY_LEVEL, 1.0, spread)
+    level, scales = np.sqrt(standard.level_variance / noise), matrix.unit * np.sqrt(noise)
+    spread = np.column_stack([standard.loadings, np.full(len(mean), level)]) * scales[:, None]
+    return Marginal(matrix.origin + matrix.unit * mean, Diagonal(scales**2), 0.0, 1.0, spread)
+
+
+def _embedded(marginal: Marginal, matrix: Matrix, axis: int) -> Marginal:
+    """With room for the lines of that axis that had no data."""
+    size, kept = matrix.source.shape[axis], matrix.kept[axis]
+    assert marginal.covariance is not None
+    assert marginal.loadings is not None
+    # A long side's loadings are many, and free of units.
+    dtype = float if axis else np.float32
+    mean, spread = np.full(size, np.nan), np.zeros((size, marginal.loadings.shape[1]), dtype)
+    mean[kept], spread[kept] = marginal.mean, marginal.loadings
+    covariance = joined(size, [kept], [marginal.covariance])
+    return Marginal(
+        mean, covariance, float(marginal.level_variance), float(marginal.variance), spread
+    )
 
 
 def _level_loadings(levels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, float]:

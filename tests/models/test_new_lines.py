@@ -99,3 +99,15 @@ def test_out_of_core_and_after_loading(model, scheduler, tmp_path):
 def test_bad_input(model, x, new, message):
     with pytest.raises(ValueError, match=message):
         model.impute(x, new=new)
+
+
+@pytest.mark.parametrize("new", [np.s_[150:200, :20], np.s_[:150, 20:]])
+def test_a_penalized_fit_in_mixed_units(new):
+    units = np.geomspace(1e-3, 1e3, 24)[np.arange(24) * 7 % 24]
+    plain, mixed = (
+        bt.fit_trcm((TRUTH * each)[:150, :20], "l2", "l2", penalty=1, method="one_step")
+        for each in (1, units)
+    )
+    filled = mixed.impute((X * units)[new]).filled / units[new[1]]
+    usual = rmse(plain.impute(X[new]).filled, TRUTH[new], X[new])
+    assert rmse(filled, TRUTH[new], X[new]) < 1.15 * usual
