@@ -165,8 +165,8 @@ def main():
     if args.data and not args.toy:
         y = np.load(args.data / "comtrade.npz")["X"]
     else:
-        y = np.array([*slices((5, 5, 2, 6), "f8")])
-        y[range(5), range(5)] = np.nan
+        y = np.array([*slices((8, 8, 2, 6), "f8")])
+        y[range(8), range(8)] = np.nan
     if "likelihood" in args.only:
         for mean in ["constant"] if args.toy else ["cell", "constant"]:
             held_out_years(y, mean, 2 if args.toy else 5)

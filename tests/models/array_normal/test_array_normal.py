@@ -144,9 +144,9 @@ def test_chunks_memory_and_units_do_not_change_the_fit(structures, options):
         assert_allclose(mine.to_dense(), theirs.to_dense(), atol=1e-3)
 
 
-def test_a_cluster_gives_the_same_fit(cluster):
+def test_a_fit_on_a_cluster_whitens_its_data(cluster):
     y = draw((20, 6, 5))
-    model = bt.fit_array_normal(da.from_array(y, chunks=7), mean="zero", rtol=1e-3)
+    model = bt.fit_array_normal(da.from_array(y, chunks=10), mean="zero", rtol=0.2)
     assert (model.sphere(y) ** 2).mean() == pytest.approx(1)
 
 
