@@ -24,6 +24,9 @@ from big_trcm.models.ratings.tiles import Tile, Tiling, span_of, within
 
 # The start, in units of the ratings' variance. All are learned from the first iteration on.
 _BIAS_VARIANCE, _TASTE_VARIANCE, _NOISE_VARIANCE, _DOUBT = 0.2, 0.6, 0.6, 0.06
+# More loadings than this each start weaker, so the noise and doubt start lower with them: a loading
+# that is drowned early shrinks to zero, and seldom comes back.
+_FEW_LOADINGS = 16
 # Less noise than this is beyond what sums in float32 resolve.
 _LEAST_NOISE = 1e-4
 
@@ -71,19 +74,22 @@ class State:
     @classmethod
     def first(cls, tiling: Tiling, sketch: Sketch) -> "State":
         n, rank = len(sketch.means), sketch.means.shape[1] - 1
+        dilution = min(1, _FEW_LOADINGS / rank)
         vectors = np.column_stack([np.ones(n), sketch.means]).astype(np.float32)
         rows, columns = np.triu_indices(rank + 2)
         moments = np.zeros((n, moments_width(rank + 2)), np.float32)
         for r in range(rank + 2):
             at = np.flatnonzero(rows == r)[0]
             moments[:, at : at + rank + 2 - r] = vectors[:, r, None] * vectors[:, r:]
-        moments[:, np.flatnonzero((rows == columns) & (rows > 1))] += _DOUBT
+        moments[:, np.flatnonzero((rows == columns) & (rows > 1))] += _DOUBT * dilution
+        # The sketch's loadings come weakest first. Equal shares would starve the strong ones.
+        shares = 1 / np.arange(rank, 0, -1)
         long, short = (
-            Prior.centered(sketch.features.shape[1], [_BIAS_VARIANCE, *[variance] * rank])
-            for variance in (_TASTE_VARIANCE / rank, 0.5)
+            Prior.centered(sketch.features.shape[1], [_BIAS_VARIANCE, *variances])
+            for variances in (_TASTE_VARIANCE * shares / shares.sum(), np.full(rank, 0.5))
         )
         precisions = np.ones(len(tiling.counts[0]), np.float32), np.ones(n, np.float32)
-        return cls((long, short), precisions, _NOISE_VARIANCE, moments, np.eye(rank + 1))
+        return cls((long, short), precisions, _NOISE_VARIANCE * dilution, moments, np.eye(rank + 1))
 
 
 def floats_per_line(rank: int) -> int:

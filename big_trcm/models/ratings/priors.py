@@ -9,7 +9,7 @@ from big_trcm.models.ratings.sketching import N_COUNT_FEATURES
 # A line with few ratings mostly repeats its prior, so plain EM moves the weights slowly.
 MOMENTUM = 0.7
 # The ridge on the weights, as a number of lines that show no effect.
-_RIDGE = 50.0
+_RIDGE = 150.0
 _LEAST_VARIANCE = 1e-7
 
 

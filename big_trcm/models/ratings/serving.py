@@ -88,6 +88,11 @@ def _ids(given: Any, side: str) -> pd.Index:
 
 def _positions(labels: pd.Index, ids: pd.Index, side: str) -> np.ndarray:
     """-1 for an id that is not among the labels. An id of the wrong kind is an error."""
+    if ids.dtype.kind == "f" and (np.spacing(np.abs(ids.dropna().to_numpy())) > 1).any():
+        raise TypeError(
+            f"The {side} ids came as {ids.dtype}, which rounds ids this large to other ids. Keep "
+            "them integers; if some are missing, use pandas' 'Int64'."
+        )
     positions = labels.get_indexer(ids)
     strangers = ids[positions < 0].dropna() if (positions < 0).any() else ids[:0]
     is_text = isinstance(labels[0], str)

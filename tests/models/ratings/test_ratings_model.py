@@ -91,9 +91,19 @@ def test_ratings_without_noise_are_recovered():
     assert rms(ask(fit(train), test).prediction - test.value) < 0.06
 
 
+def test_strong_loadings_survive_a_default_rank_that_is_far_too_large():
+    rng = np.random.default_rng(0)
+    frame = table((600, 300), share=0.06)
+    u, v = rng.normal(size=(600, 5)), rng.normal(size=(300, 5))
+    truth = (u @ v.T)[frame.row, frame.column] / np.sqrt(5)
+    frame["value"] = truth + 0.1 * rng.normal(size=len(frame))
+    train, test = frame.drop(frame.index[::10]), frame[::10]
+    assert rms(ask(fit(train, rank="auto"), test).prediction - test.value) < 0.25
+
+
 def test_ratings_that_are_all_noise_are_not_overfitted():
     train, test = split(table().eval("value = value - truth"))
-    assert rms(ask(fit(train, rank="auto"), test).prediction - test.value) < 1.02 * rms(test.value)
+    assert rms(ask(fit(train, rank="auto"), test).prediction - test.value) < 1.005 * rms(test.value)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 30), (2, 2), (5, 4), (30, 20)])
@@ -187,6 +197,7 @@ def test_a_saved_model_serves_without_its_scratch(orient, tmp_path, monkeypatch)
     [
         (lambda m: m.predict(["1"], [1]), TypeError, "row ids are numbers"),
         (lambda m: m.predict([1, 2], [1, 2, 3]), ValueError, "2 row ids and 3 column ids"),
+        (lambda m: m.predict([2**62 + 1, np.nan], 1), TypeError, "rounds ids this large"),
         (lambda m: m.recommend({"1": 5}), TypeError, "column ids are numbers"),
         (lambda m: m.recommend({1: np.inf}), ValueError, "column 1 is infinite"),
         (lambda m: m.recommend({1: "good"}), ValueError, "must be numbers"),
