@@ -18,7 +18,7 @@ class Curve:
     """The knots of a path, over the intercept and the predictors that were ever active.
 
     ``beta`` is (knots, 1 + predictors), for unit-length columns. ``signs`` marks the active ones
-    on the way to each knot. A straight path needs no training ``values``.
+    on the way to each knot. Without training ``values``, it is straight between them.
     """
 
     gamma: np.ndarray

@@ -79,7 +79,9 @@ def _gamma_deviances(ratio: np.ndarray) -> np.ndarray:
 
 def _gamma_misfit(y: np.ndarray, deviance: np.ndarray) -> np.ndarray:
     shape = len(y) / deviance
-    each = gammaln(shape) - shape * np.log(shape) + shape
+    # For a close fit the exact terms cancel, and Stirling's series has more digits.
+    stirling = np.log(2 * np.pi / shape) / 2 + 1 / (12 * shape)
+    each = np.where(shape > 1e4, stirling, gammaln(shape) - shape * np.log(shape) + shape)
     return len(y) * (2 * each + 1) + 2 * np.log(y).sum()
 
 

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,9 @@ from big_trcm.decomposition.svd_labels import open_matrix, positions
 from big_trcm.engine.layout import Layout
 from big_trcm.regression.families import family_named
 from big_trcm.regression.problem import has_labels
+
+# With more coefficients than this share of the samples, AIC prefers a full fit of pure noise.
+_CROWDED = 0.8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +52,7 @@ class Path(Result):
         """
         if criterion in ("aic", "bic"):
             values, n = getattr(self, criterion), len(self.y)
-            if family_named(self.family).has_dispersion and len(self.predictors) >= n - 1:
+            if family_named(self.family).has_dispersion and len(self.predictors) + 1 > _CROWDED * n:
                 # The estimated noise vanishes as the fit saturates, and the criteria with it.
                 values = np.where(self.df <= n / 2, values, np.inf)
             return float(self.gamma[np.nanargmin(values)])
@@ -96,6 +99,11 @@ class Path(Result):
             One value for each sample, with its labels.
         """
         intercept, numbers, coefficients = self._fit_at(self._resolve(gamma))
+        if getattr(x, "ndim", None) == 1:
+            raise ValueError(
+                f"x has shape {x.shape}, but needs an axis for the samples too. For one sample, "
+                "pass `x[[i]]` or `frame.iloc[[i]]`; for one predictor, `x[:, None]`."
+            )
         data, values = open_matrix(x, variable)
         layout = self._layout_of(data)
         if scipy.sparse.issparse(values):
@@ -123,6 +131,15 @@ class Path(Result):
                 stacklevel=2,
             )
         return _by_sample(predicted, data, layout)
+
+    def without_samples(self) -> Self:
+        """A copy to share, which holds no training sample's predictors or response.
+
+        The knots and every criterion's γ are unchanged. Between its knots, a curved path is then
+        interpolated linearly rather than solved.
+        """
+        # Only the response's length and mean are still needed.
+        return replace(self, y=np.full(len(self.y), self.y.mean())).read_from(self._inputs)
 
     def _fit_at(self, gamma: float) -> tuple[float, np.ndarray, np.ndarray]:
         """The intercept, the numbers of the predictors in use, and their coefficients."""

@@ -21,6 +21,8 @@ from big_trcm.regression.result import Path, criteria, validation_table
 _N_PENALTIES = 100
 # A singular value below this share of the largest is rounding error.
 _NEGLIGIBLE = 1e-11
+# Sums of squares of values up to this, and down to its inverse, keep their digits.
+_LARGEST = 1e140
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -116,7 +118,7 @@ def ridge_path(
     rank = rank or min(n - 1, p)
     with Engine(memory, scratch, progress) as engine:
         _check_size(engine, min(n, p), rank)
-        _check_complete(engine, problem)
+        _check_values(engine, problem)
     factors = svd(
         problem.values.astype(float, copy=False),  # Small penalties need every digit.
         rank,
@@ -177,10 +179,10 @@ def ridge_path(
 def _checked_penalties(gamma: Any) -> np.ndarray | None:
     if gamma is None:
         return None
-    penalties = np.unique(np.asarray(gamma, float))[::-1].copy()
-    if not (len(penalties) and np.isfinite(penalties).all() and penalties[-1] > 0):
+    given = np.asarray(gamma)
+    if not (given.dtype.kind in "iuf" and given.size and np.all(np.isfinite(given) & (given > 0))):
         raise ValueError(f"gamma={gamma!r} must be one or more positive numbers.")
-    return penalties
+    return np.unique(given)[::-1].astype(float)
 
 
 def _check_size(engine: Engine, short: int, rank: int) -> None:
@@ -191,19 +193,25 @@ def _check_size(engine: Engine, short: int, rank: int) -> None:
         )
 
 
-def _check_complete(engine: Engine, problem: Problem) -> None:
-    """`svd` would fill gaps by itself, and the coefficients would not say so."""
+def _check_values(engine: Engine, problem: Problem) -> None:
+    """`svd` would fill gaps and lose squares that overflow, and the coefficients would not say."""
     source = problem.source(engine)
     source.keep = False
-    _, notes = source.sweep(
-        _incomplete, source.tiles.rows, None, label="looking for gaps", extra_bytes=0
-    )
-    if len(numbers := np.concatenate(notes)):
-        problem.refuse_gap(int(numbers.min()))
+    _, notes = source.sweep(_sizes, source.tiles.rows, None, label="checking values", extra_bytes=0)
+    numbers, sizes = map(np.concatenate, zip(*notes, strict=True))
+    if (gaps := ~np.isfinite(sizes)).any():
+        problem.refuse_gap(int(numbers[gaps].min()))
+    if (extreme := (sizes > _LARGEST) | ((sizes > 0) & (sizes < 1 / _LARGEST))).any():
+        label = problem.predictors[numbers[extreme]].tolist()[0]
+        raise ValueError(
+            f"Predictor {label!r} reaches {sizes[extreme][0]:g}, but a ridge path needs that to be "
+            f"between {1 / _LARGEST:g} and {_LARGEST:g}. Give it in other units."
+        )
 
 
-def _incomplete(tiles: Sequence[Any], numbers: np.ndarray, _: None) -> tuple[int, np.ndarray]:
+def _sizes(tiles: Sequence[Any], numbers: np.ndarray, _: None) -> tuple[int, Any]:
+    """Note each predictor's largest absolute value, which is NaN if it has a gap."""
+    ends = [end for tile in tiles for end in (tile.min(axis=1), tile.max(axis=1))]
     if scipy.sparse.issparse(tiles[0]):
-        entries = tiles[0].tocoo()
-        return 0, numbers[entries.row[~np.isfinite(entries.data)]]
-    return 0, numbers[~np.all([np.isfinite(tile).all(axis=1) for tile in tiles], axis=0)]
+        ends = [end.toarray().ravel() for end in ends]
+    return 0, (numbers, np.abs(np.array(ends, float)).max(axis=0))

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -67,6 +68,10 @@ class SparsePath(Path):
         order = np.argsort((self.curve.signs[:, 1:] != 0).argmax(axis=0), kind="stable")
         numbers, index = self.curve.numbers[order], pd.Index(self.gamma, name="gamma")
         return pd.DataFrame(self.coef[:, numbers].toarray(), index, self.predictors[numbers])
+
+    def without_samples(self) -> Self:
+        curve = replace(self.curve, values=None)
+        return replace(super().without_samples(), curve=curve).read_from(self._inputs)
 
     def _fit_at(self, gamma: float) -> tuple[float, np.ndarray, np.ndarray]:
         if gamma < self.gamma[-1] * (1 - 1e-12):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from scipy import stats
 from sklearn.linear_model import Lasso
 from sklearn.metrics import log_loss
@@ -25,6 +26,8 @@ def test_between_knots_the_curve_is_followed():
         path.predict(x[:, 1:], middle)
     with pytest.raises(ValueError, match="impute"):
         path.predict(x * np.nan, middle)
+    with pytest.raises(ValueError, match="For one sample"):
+        path.predict(x[0], middle)
     with pytest.raises(ValueError, match="cv=10"):
         path.select("cv")
 
@@ -45,9 +48,33 @@ def test_criteria_come_from_the_likelihood(family, link):
     assert path.select("bic") == path.gamma[path.bic.argmin()]
 
 
-def test_criteria_do_not_choose_the_saturated_fit():
-    x, y = simulate("gaussian", 100, 300)
-    assert 3 <= np.count_nonzero(bt.lars_path(x, y).coefficients("bic")) < 15
+@pytest.mark.parametrize("n_predictors", [98, 300])
+def test_criteria_do_not_choose_the_saturated_fit(n_predictors):
+    x, y = simulate("gaussian", 100, n_predictors)
+    path = bt.lars_path(x, y)
+    assert 3 <= np.count_nonzero(path.coefficients("bic")) < 15
+    assert np.count_nonzero(path.coefficients("aic")) < 50
+
+
+def test_criteria_choose_an_exact_gamma_fit():
+    x, _ = simulate("gaussian", 40, 6)
+    path = bt.dglars_path(x, np.exp(x[:, 0] - x[:, 1]), "gamma", link="log")
+    np.testing.assert_allclose(path.coefficients("bic"), [1, -1, 0, 0, 0, 0], atol=1e-6)
+    assert path.bic[-1] < -1000
+
+
+@pytest.mark.parametrize("fit", [lambda x, y: bt.dglars_path(x, y, "gamma"), bt.ridge_path])
+def test_a_path_can_be_shared_without_its_samples(fit, tmp_path):
+    x, y = simulate("gamma", 40, 5)
+    path = fit(x, y)
+    path.without_samples().save(tmp_path / "path.zarr")
+    for _, node in zarr.open_group(tmp_path / "path.zarr").members(max_depth=None):
+        if isinstance(node, zarr.Array) and node.dtype == float:
+            assert not np.isin(node[...], np.append(x, y)).any()
+    shared = bt.load(tmp_path / "path.zarr")
+    np.testing.assert_allclose(shared.predict(x, "aic"), path.predict(x, "aic"))
+    middle = path.gamma[:2].mean()
+    np.testing.assert_allclose(shared.predict(x, middle), path.predict(x, middle), rtol=0.1)
 
 
 def test_cross_validation_matches_separate_fits_and_shares_passes():

@@ -33,7 +33,21 @@ def test_scaled_float32_with_an_offset_in_little_memory():
     np.testing.assert_allclose(path.predict(x, "cv"), peer.predict(centered / norms), atol=1e-7)
 
 
-@pytest.mark.parametrize("options", [{"gamma": [0, 1]}, {"rank": 9}, {"memory": "1kB"}])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    ("unit", "advice"), [(1e200, "other units"), (1e-200, "other units"), (np.nan, "impute")]
+)
+def test_unusable_predictors_are_refused(kind, unit, advice):
+    x, y = simulate("gaussian", 20, 4)
+    x[1:, 2] = 0
+    x[0, 2] = -unit
+    with pytest.raises(ValueError, match=f"Predictor 2 .*{advice}"):
+        bt.ridge_path(kind(x), y)
+
+
+@pytest.mark.parametrize(
+    "options", [{"gamma": [0, 1]}, {"gamma": "cv"}, {"rank": 9}, {"memory": "1kB"}]
+)
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}="):
         bt.ridge_path(*simulate("gaussian", 40, 8), **options)
