@@ -11,6 +11,8 @@ MOMENTUM = 0.7
 # The ridge on the weights, as a number of lines that show no effect.
 _RIDGE = 150.0
 _LEAST_VARIANCE = 1e-7
+# A direction that the data hardly resolves still keeps part of its variance for the next step.
+_INERTIA = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +68,15 @@ class Prior:
 
     def updated(self, totals: Totals) -> "Prior":
         best = np.linalg.solve(totals.features + np.diag(totals.penalties), totals.cross)
-        scatter = totals.means - totals.cross.T @ best + totals.covariances
-        covariance = (scatter + scatter.T) / (2 * totals.n_lines)
+        scatter = (totals.means - totals.cross.T @ best) / totals.n_lines
+        # EM adds the posterior covariance to the scatter, which crawls where the data says little.
+        # Dividing by the share of the prior that the data resolved has the same fixed points.
+        root = np.linalg.cholesky(self.covariance)
+        whiten = np.linalg.inv(root)
+        unresolved, axes = np.linalg.eigh(whiten @ totals.covariances @ whiten.T / totals.n_lines)
+        stretch = root @ (axes / np.sqrt(1 - unresolved.clip(0, 1) + _INERTIA)) @ axes.T @ whiten
+        covariance = stretch @ (scatter + _INERTIA * self.covariance) @ stretch.T
+        covariance = (covariance + covariance.T) / 2
         covariance += _LEAST_VARIANCE * np.eye(len(covariance))
         weights = best + MOMENTUM * self.step
         return Prior(weights, covariance, weights - self.weights)
