@@ -1,0 +1,1 @@
+"""Tests of many rows at once, and their false discovery rates."""

@@ -1,0 +1,152 @@
+"""Learning the columns' covariance from a sample of rows.
+
+Residuals give all of it but the part along the contrast. That comes from regressing the rows'
+contrasts on their residuals, while a mixture keeps true effects out of the regression.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import ndtri
+
+from big_trcm.inference.estimator import Estimator, completed, summarize
+from big_trcm.inference.null import Profile, redundancy
+from big_trcm.inference.variances import VariancePrior
+
+_MOST_VECTORS = 128
+# A row's prediction leans on similar rows, and must not take on their effects.
+_MOST_MEAN_LEVERAGE = 0.1
+_ROUNDS = 3
+_STEPS_IN_ROUND = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Learned:
+    """A model, and what the empirical null needs to know about it."""
+
+    model: Estimator
+    #: How many rows are worth one independent row.
+    redundancy: float = 1.0
+    #: The share of their degrees of freedom that the rows' variances are worth.
+    efficiency: float = 1.0
+    #: If the theoretical null is credible, the share of null rows with which it must fit.
+    least_null_share: float | None = None
+    #: What takes each sampled row out of its own prediction: a shift, and a factor for variances.
+    shifts: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    factors: np.ndarray = field(default_factory=lambda: np.ones(1))
+
+
+def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
+    """``sample`` holds rows that can be tested."""
+    gaps, learned = np.isnan(sample), Learned(ordinary)
+    for _ in range(2 if gaps.any() else 1):
+        model = learned.model
+        rows, found = completed(sample, model)[0] + model.offsets, summarize(sample, model)
+        if gaps.any():
+            # Without the noise that a gap would have had, gappy columns would look precise.
+            noise = np.random.default_rng(seed).standard_normal(gaps.sum())
+            rows[gaps] += noise * np.sqrt(found["variance"])[np.nonzero(gaps)[0]]
+        learned = _learn(rows, ordinary)
+    return learned
+
+
+def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
+    design, n_rows, df = ordinary.design, len(rows), ordinary.design.df
+    residuals, contrasts = design.residuals(rows), rows @ design.direction
+    spreads = _moderated_spreads(np.vecdot(residuals, residuals) / df, df)
+    # The columns' own means are noise in a comparison, but are what a one-sample test looks for.
+    constant = design.is_comparison / spreads / np.linalg.norm(1 / spreads)
+    to_mean = constant / spreads / np.linalg.norm(1 / spreads)
+    offsets = to_mean @ residuals
+    residuals, contrasts = (residuals - offsets) / spreads[:, None], contrasts / spreads
+    levels, vectors = _principal_axes(residuals, df)
+    unevenness = df * (levels @ levels) / levels.sum() ** 2 - 1
+    chance = (df + 1 + 2 * 3) / n_rows  # John's statistic for sphericity, and three of its errors
+    shrinkage = _best_ridge(levels, df, n_rows)
+    scores = residuals @ vectors
+    width = vectors.shape[1]
+    if not design.is_comparison:
+        # A factor that lines up with the mean better than chance allows is the signal itself.
+        shrinkage[:width][np.abs(contrasts @ scores) * np.sqrt(df) > 4 * levels[:width]] = 0
+    kept = levels * (1 - shrinkage) ** 2
+    gains = shrinkage[:width] / levels[:width]
+    emphasis = (levels[:width] * df / levels.sum() - 1).clip(0)
+    model = replace(ordinary, vectors=vectors, shrinkage=shrinkage[:width], emphasis=emphasis)
+
+    squares = scores**2
+    leverages = squares @ gains + constant**2
+    energy = np.vecdot(residuals, residuals) - squares @ (model.shrinkage * (2 - model.shrinkage))
+    variances = energy / df * (spreads / model.mean_precision / (1 - leverages)) ** 2
+    errors = _moderated_spreads(variances, df) / spreads
+    few = min(width, n_rows // 4)
+    overlap = redundancy(scores[:, :few] / np.sqrt(levels[:few]))
+
+    def predict(noise: np.ndarray) -> np.ndarray:
+        """From the other rows."""
+        fitted = scores @ (gains * (noise @ scores)) + constant * (constant @ noise)
+        return (fitted - leverages * noise) / (1 - leverages)
+
+    center = np.median(contrasts)
+    reach = 6 * np.median(np.abs(contrasts - center))
+    noise = contrasts.clip(center - reach, center + reach)
+    predicted = predict(noise)
+    if design.is_comparison:
+        mean = constant * (constant @ noise)
+        predicted += _null_mode((contrasts - predicted + mean) * spreads) / spreads - mean
+    total_df = df + VariancePrior.of(variances, np.full(n_rows, df)).df
+    for _ in range(_ROUNDS):
+        mixture = Profile.of((contrasts - predicted) / errors, total_df, 0.07, 20).widest(overlap)
+        for _ in range(_STEPS_IN_ROUND):
+            noise = predicted + errors * mixture.posterior((contrasts - predicted) / errors)[1]
+            predicted = predict(noise)
+    slopes, intercept = gains * (noise @ scores), to_mean @ (noise * spreads)
+    in_sample = scores @ slopes + intercept / spreads
+    return Learned(
+        replace(model, offsets=offsets + intercept * design.direction, slopes=slopes),
+        overlap,
+        min(1.0, kept.sum() ** 2 / (kept @ kept) * (1 / df + 1 / n_rows)),
+        (0.7 if design.is_comparison else 0.2) if unevenness <= chance * overlap**2 else None,
+        (in_sample - predicted) * spreads,
+        (1 - leverages) ** -2.0,
+    )
+
+
+def _moderated_spreads(variances: np.ndarray, df: int) -> np.ndarray:
+    variances, dfs = np.maximum(variances, 1e-20 * variances.mean()), np.full(len(variances), df)
+    return np.sqrt(VariancePrior.of(variances, dfs).moderate(variances, dfs)) + 1e-150
+
+
+def _principal_axes(residuals: np.ndarray, df: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nonzero eigenvalues of the columns' Gram matrix, falling, and its leading vectors."""
+    tall = len(residuals) >= residuals.shape[1]
+    levels, vectors = np.linalg.eigh(residuals.T @ residuals if tall else residuals @ residuals.T)
+    count = min(df, np.count_nonzero(levels > 1e-12 * levels[-1]))
+    levels, vectors = levels[::-1][:count], vectors[:, ::-1][:, : min(count, _MOST_VECTORS)]
+    return levels, vectors if tall else residuals.T @ vectors / np.sqrt(levels[:_MOST_VECTORS])
+
+
+def _best_ridge(levels: np.ndarray, df: int, n_rows: int) -> np.ndarray:
+    """The shrinkage that best predicts a residual direction from the others, by generalized
+    cross-validation over both rows and directions. The contrast has no say in it."""
+    ridges = levels.mean() * np.geomspace(1e-4, 1e3, 50)[:, None]
+    choices = levels / (levels + ridges) * (np.arange(len(levels)) < _MOST_VECTORS)
+    used = choices.sum(axis=1)
+    errors = (1 - choices) ** 2 @ levels / ((1 - used / df) * (1 - used / n_rows)) ** 2
+    errors[:-1][used[:-1] > _MOST_MEAN_LEVERAGE * n_rows] = np.inf
+    return choices[errors.argmin()]
+
+
+def _null_mode(values: np.ndarray) -> float:
+    """Of the main peaks of their density, the one nearest zero."""
+    low, lower, upper, high = np.quantile(values, [0.02, 0.25, 0.75, 0.98])
+    spread = (upper - lower) / (2 * ndtri(0.75))
+    if not spread > 0:
+        return float(lower)
+    span = max(low, lower - 3 * spread), min(high, upper + 3 * spread)
+    counts, edges = np.histogram(values, 200, span)
+    bandwidth = 1.2 * spread * len(values) ** -0.2 / (edges[1] - edges[0])
+    density = gaussian_filter1d(counts.astype(float), bandwidth)
+    padded = np.pad(density, 1)
+    peaks = (density >= np.maximum(padded[2:], padded[:-2])) & (density > 0.6 * density.max())
+    return float(min((edges[1:] + edges[:-1])[peaks] / 2, key=abs))

@@ -1,0 +1,160 @@
+"""The passes of a test: sample the rows, learn from them, summarize every row, fit the null."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtr
+
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
+from big_trcm.inference.design import Design
+from big_trcm.inference.estimator import SUMMARY, Estimator, summarize
+from big_trcm.inference.learning import Learned, learn_columns
+from big_trcm.inference.null import Profile, reshaped_variances
+from big_trcm.inference.series import Timing, learn_series
+from big_trcm.inference.variances import VariancePrior
+from big_trcm.linalg.noise import normal_at
+
+FEWEST_ROWS = 50
+# The sample's size depends on the data's shape alone, so that `memory` changes no result.
+_SAMPLE_ROWS, _SAMPLE_CELLS, _SERIES_CELLS = 20_000, 2**22, 2**19
+
+
+@dataclass(frozen=True, eq=False)
+class Tests:
+    """The rows with a ``reason`` of zero were tested; the other vectors hold only those."""
+
+    model: Estimator
+    reason: np.ndarray
+    effect: np.ndarray
+    std_error: np.ndarray
+    df: np.ndarray
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def statistic(self) -> np.ndarray:
+        return self.effect / self.std_error
+
+    @property
+    def p_value(self) -> np.ndarray:
+        return 2 * stdtr(self.df, -np.abs(self.statistic))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows to learn from, their numbers, and a power of two near the size of their cells."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    unit: float
+
+    @classmethod
+    def of(cls, engine: Engine, blocks: RowBlocks, seed: int, *, small: bool = False) -> "Sample":
+        """A random choice among the rows that vary, so that a mask does not use it up."""
+        n_rows, width = blocks.shape
+        cells = _SERIES_CELLS if small else _SAMPLE_CELLS
+        count = min(_SAMPLE_ROWS, max(cells // width, 2 * FEWEST_ROWS), n_rows)
+        tasks = [(*task, count, seed) for task in zip(blocks.handles, blocks.rows, strict=True)]
+        peak_bytes = 4 * blocks.dtype.itemsize * (blocks.block_cells + count * width)
+        rows, values, *_ = engine.reduce(
+            _draw, tasks, _merge, label="sampling rows", peak_bytes=peak_bytes
+        )
+        order = np.argsort(rows)
+        sizes = np.fmax.reduce(np.abs(values), axis=1)
+        sizes = sizes[np.isfinite(sizes)]
+        unit = 2.0 ** int(np.frexp(np.median(sizes))[1] - 1) if len(sizes) else 1.0
+        return cls(rows[order], values[order], unit)
+
+
+Drawn = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+
+
+def _draw(block: np.ndarray, rows: np.ndarray, count: int, seed: int) -> Drawn:
+    with np.errstate(invalid="ignore"):
+        varies = block.min(axis=1) < block.max(axis=1)
+        gappy = block[~varies] * 1  # Arithmetic quiets a signalling NaN.
+        varies[~varies] = np.fmin.reduce(gappy, axis=1) < np.fmax.reduce(gappy, axis=1)
+        keys = normal_at(rows, seed)
+        at = np.flatnonzero(varies)
+        at = at[np.argsort(keys[at])[:count]]
+        return rows[at], block[at] * 1, keys[at], count
+
+
+def _merge(first: Drawn, second: Drawn) -> Drawn:
+    rows, values, keys = (np.concatenate(pair) for pair in zip(first[:3], second[:3], strict=True))
+    at = np.argsort(keys)[: first[3]]
+    return rows[at], values[at], keys[at], first[3]
+
+
+def summaries(engine: Engine, blocks: RowBlocks, model: Estimator) -> np.ndarray:
+    found = np.empty(blocks.shape[0], SUMMARY)
+    cell_bytes = 48 + 3 * model.maps.nbytes // blocks.block_cells
+    for rows, part in blocks.map(engine, summarize, model, label="testing", cell_bytes=cell_bytes):
+        found[rows] = part
+    return found
+
+
+def ordinary_tests(engine: Engine, blocks: RowBlocks, design: Design, unit: float) -> Tests:
+    model = Estimator.ordinary(design, unit)
+    found = summaries(engine, blocks, model)
+    reason, found = found["reason"].copy(), found[found["reason"] == 0]
+    errors, size = np.sqrt(found["variance"] * found["inflation"]), design.size * unit
+    notes = {"null": "theoretical", "null_scale": 1.0}
+    return Tests(model, reason, size * found["contrast"], size * errors, found["df"], notes)
+
+
+def gls_tests(
+    engine: Engine,
+    blocks: RowBlocks,
+    sample: Sample,
+    design: Design,
+    timing: Timing | None,
+    empirical: bool,
+    seed: int,
+) -> Tests:
+    ordinary = Estimator.ordinary(design, sample.unit)
+    usable = summarize(sample.values, ordinary)["reason"] == 0
+    values, notes = sample.values[usable], dict[str, Any]()
+    if empirical and len(values) < FEWEST_ROWS:
+        empirical = False
+        notes["note"] = (
+            f"{len(values)} testable rows are too few to learn a null, which takes {FEWEST_ROWS}, "
+            "so the theoretical null was used."
+        )
+    if timing is not None and len(values):
+        learned = learn_series(values, ordinary, timing)
+    else:
+        learned = learn_columns(values, ordinary, seed) if empirical else Learned(ordinary)
+    model = learned.model
+    found = summaries(engine, blocks, model)
+    found["contrast"][sample.rows[usable]] += learned.shifts
+    found["variance"][sample.rows[usable]] *= learned.factors
+    reason, found = found["reason"].copy(), found[found["reason"] == 0]
+
+    df = np.maximum(found["df"] * learned.efficiency, 1)
+    prior = VariancePrior.of(found["variance"], df)
+    moderated, df = prior.moderate(found["variance"], df), df + prior.df
+    variances = theory = moderated * found["inflation"]
+    if empirical:
+        variances = _null_variances(found, moderated, float(np.median(df)), learned)
+    scale = float(np.sqrt(np.median(variances / theory))) if empirical else 1.0
+    notes |= {"null": "empirical" if empirical else "theoretical", "null_scale": scale}
+    notes |= {"prior_df": float(prior.df), "time_series": timing is not None}
+    size = model.design.size * sample.unit
+    return Tests(model, reason, size * found["contrast"], size * np.sqrt(variances), df, notes)
+
+
+def _null_variances(
+    found: np.ndarray, moderated: np.ndarray, df: float, learned: Learned
+) -> np.ndarray:
+    contrasts, base = found["contrast"], moderated * found["inflation"]
+    overlap, share = learned.redundancy, learned.least_null_share
+    null = Profile.of(contrasts / np.sqrt(base), df, 0.03, 60).choose(overlap, share)
+    if null.scale > 1.2 and learned.model.whitening is None:
+        others = np.column_stack([moderated, np.ones(len(base)), found["shared"]])
+        reshaped = reshaped_variances(contrasts, base, others, null, overlap)
+        if reshaped is not None:
+            base = reshaped
+            null = Profile.of(contrasts / np.sqrt(base), df, 0.03, 60).widest(overlap)
+    return null.scale**2 * base
