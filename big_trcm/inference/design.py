@@ -90,7 +90,7 @@ def read_design(
     if groups is not None:
         matrix, default = _indicators(by_label(groups, labels, "groups"))
     elif design is None:
-        matrix, default = pd.DataFrame({"mean": np.ones(len(labels))}), "mean"
+        matrix, default = pd.DataFrame({"mean": np.ones(len(labels))}), {"mean": 1}
     else:
         formula = isinstance(design, str)
         matrix = formula_matrix(design, table) if formula else by_label(design, labels, "design")

@@ -77,6 +77,8 @@ def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
     found["variance"] = energy / np.maximum(found["df"], 1)
     rounding = max(float(np.finfo(block.dtype).eps), 1e-14) ** 2 * total
     found["reason"][(found["reason"] == 0) & (energy <= rounding)] = _NO_VARIANCE
+    if model.offsets.any():  # They would lend variance to a row that has none of its own.
+        found["reason"] = summarize(block, Estimator.ordinary(model.design, model.unit))["reason"]
     return found
 
 

@@ -37,7 +37,7 @@ def q_values(p_values: Any, method: str = "bh") -> Any:
         return type(p_values)(found, *p_values.axes)
     if isinstance(p_values, xr.DataArray):
         return xr.DataArray(q_values(p_values.to_numpy(), method), p_values.coords, p_values.dims)
-    values = np.ma.asarray(p_values, float).filled(np.nan)
+    values: np.ndarray = np.ma.asarray(p_values, float).filled(np.nan)
     tested = ~np.isnan(values)
     p = values[tested]
     if ((p < 0) | (p > 1)).any():

@@ -28,7 +28,7 @@ def formula_matrix(formula: str, table: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame(parsed.get_model_matrix(table, context={}, na_action="raise"))
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         raise ValueError(
-            f"design={formula!r} does not fit a sample table with the columns {list(table)}: {error}"
+            f"design={formula!r} does not fit a sample table with columns {list(table)}: {error}"
         ) from error
 
 
@@ -80,7 +80,9 @@ def _parse(text: str, names: list[Hashable]) -> dict[Hashable, float]:
     weights: dict[Hashable, float] = {}
     while rest:
         if not (found := term.match(rest)):
-            raise ValueError(f"contrast={text!r} must be one of {names}, or a weighted sum of them.")
+            raise ValueError(
+                f"contrast={text!r} must be one of {names}, or a weighted sum of them."
+            )
         name = known[found[3]]
         weights[name] = weights.get(name, 0) + float(found[1] + (found[2] or "1"))
         rest = rest[found.end() :]

@@ -106,7 +106,7 @@ def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
         replace(model, offsets=offsets + intercept * design.direction, slopes=slopes),
         overlap,
         min(1.0, kept.sum() ** 2 / (kept @ kept) * (1 / df + 1 / n_rows)),
-        (0.7 if design.is_comparison else 0.2) if unevenness <= chance * overlap**2 else None,
+        (0.7 if design.is_comparison else 0.2) if unevenness <= chance * overlap else None,
         (in_sample - predicted) * spreads,
         (1 - leverages) ** -2.0,
     )

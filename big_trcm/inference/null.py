@@ -17,6 +17,9 @@ _N_BINS = 110
 #: Losses of log likelihood, for independent rows: the one at which a wider null is given up,
 #: and the one at which the theoretical null is.
 _WIDER, _AGAINST_THEORY = 0.7, 4.0
+#: The prior is worth this many independent null rows. Without it a narrow null with many shifts
+#: imitates a wide one, and wins by fitting the histogram's noise.
+_PRIOR_NULLS = 15.0
 _N_PROBES = 128
 _SIGNIFICANT = 15.0
 
@@ -75,9 +78,11 @@ class Profile:
     def widest(self, redundancy: float) -> Mixture:
         """``redundancy`` is the number of rows that are worth one independent row."""
         allowed = _WIDER * redundancy
-        at = np.flatnonzero(self.losses <= allowed)[-1]
+        losses = self.losses - _PRIOR_NULLS * redundancy * np.log(self.weights[:, 0])
+        losses -= losses.min()
+        at = np.flatnonzero(losses <= allowed)[-1]
         pair = slice(at, at + 2)
-        scale = np.interp(np.sqrt(allowed), np.sqrt(self.losses[pair]), self.scales[pair])
+        scale = np.interp(np.sqrt(allowed), np.sqrt(losses[pair]), self.scales[pair])
         return Mixture(float(scale), self.weights[at], self.df)
 
     def choose(self, redundancy: float, least_null_share: float | None) -> Mixture:

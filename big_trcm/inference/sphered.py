@@ -35,7 +35,9 @@ def sphered_blocks(
     groups = regroup(engine, blocks, split_rows(np.arange(blocks.shape[0]), _GROUP_ROWS))
     shelf = engine.shelf(2 * groups.nbytes)
     read = groups.map(engine, np.asarray, label="sphering", cell_bytes=32)
-    kept = [shelf.put(_sphere(engine.on_driver(), block, model, penalty, seed)) for _, block in read]
+    kept = [
+        shelf.put(_sphere(engine.on_driver(), block, model, penalty, seed)) for _, block in read
+    ]
     return replace(groups, handles=kept, shelves=(shelf,))
 
 
