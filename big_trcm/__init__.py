@@ -23,7 +23,11 @@ from big_trcm.decomposition.template import Template
 from big_trcm.decomposition.tucker import Tucker, tucker
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.imputation.impute import Imputation, impute
+from big_trcm.inference.decorrelation import decorrelate, eta
+from big_trcm.inference.diagnosis import NullCheck, null_check
+from big_trcm.inference.fdr import q_values
 from big_trcm.inference.identity import IdentityTest, identity_test
+from big_trcm.inference.row_tests import row_tests
 from big_trcm.linalg.block_diagonal import BlockDiagonal
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
@@ -64,6 +68,7 @@ __all__ = [
     "InverseCholesky",
     "LowRankPlusDiagonal",
     "MemoryBudgetError",
+    "NullCheck",
     "Ratings",
     "RidgePath",
     "SparseCovariance",
@@ -72,7 +77,9 @@ __all__ = [
     "Tucker",
     "conditional_mean",
     "cur",
+    "decorrelate",
     "dglars_path",
+    "eta",
     "fit_array_normal",
     "fit_trcm",
     "fraa",
@@ -83,10 +90,13 @@ __all__ = [
     "impute",
     "lars_path",
     "load",
+    "null_check",
     "open_array",
+    "q_values",
     "read_nifti",
     "read_ratings",
     "ridge_path",
+    "row_tests",
     "sparse_covariance",
     "svd",
     "tucker",
@@ -95,6 +105,7 @@ __all__ = [
 
 # The only classes that a saved result can ask for.
 _SAVED_TYPES = (
+    NullCheck,
     ArrayNormal,
     ArrayPosterior,
     BlockDiagonal,
