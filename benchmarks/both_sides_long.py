@@ -37,7 +37,7 @@ def write_field(path: Path, n_voxels: int, n_times: int) -> None:
         store[:, start : start + chunks[1]] = 100 + volumes.T
 
 
-def neighbor_correlations(x: object) -> tuple[float, float]:
+def neighbor_correlations(x: zarr.Array) -> tuple[float, float]:
     """The mean absolute correlation of adjacent voxels, and of adjacent times, in some slices."""
     side = math.ceil(x.shape[0] ** (1 / 3))
     slices = np.asarray(x[side**2 : 5 * side**2]).reshape(4, side, side, -1)
@@ -49,6 +49,12 @@ def neighbor_correlations(x: object) -> tuple[float, float]:
 
     in_space = np.mean([adjacent(slices, axis) for axis in range(3)])
     return float(in_space), adjacent(slices.reshape(-1, x.shape[1]).T, 0)
+
+
+def improvement(*stores: Path) -> str:
+    found = [neighbor_correlations(zarr.open_array(store, mode="r")) for store in stores]
+    text = "neighbors correlate {:.3f} → {:.3f} in space, {:.3f} → {:.3f} in time"
+    return text.format(*np.transpose(found).ravel())
 
 
 def measured(client: Client, scratch: Path, name: str, job: Callable, describe: Callable) -> object:
@@ -85,17 +91,12 @@ def main() -> None:
                     f"{model.approximate}, {model.n_passes} passes"
                 ),
             )
-            before = neighbor_correlations(zarr.open_array(source, mode="r"))
             measured(
                 client,
                 scratch,
                 "`model.sphere(x, out=...)`",
                 lambda: model.sphere(source, out=out, scratch=scratch),
-                lambda white: (
-                    "neighbors correlate {:.3f} → {:.3f} in space, {:.3f} → {:.3f} in time".format(
-                        *np.column_stack([before, neighbor_correlations(white)]).ravel()
-                    )
-                ),
+                lambda _: improvement(source, out / "data"),
             )
         for axis in (1, 0) if "edges" in args.parts else ():
             measured(
