@@ -107,10 +107,9 @@ def test_columns_in_mixed_units_are_each_filled_well(method, truth):
         assert_allclose(done.model.impute(x * units).filled, done.filled, rtol=0.01)
 
 
-def test_the_sampler_says_when_the_data_has_no_noise():
-    x = hide(np.add.outer(np.arange(24.0), np.arange(10.0)))
-    with pytest.raises(ValueError, match="no noise"):
-        bt.impute(x, method="gibbs")
+def test_the_sampler_fills_data_that_has_no_noise():
+    truth = np.add.outer(np.arange(24.0), np.arange(10.0))
+    assert_allclose(bt.impute(hide(truth), method="gibbs").filled, truth, atol=0.05)
 
 
 def test_the_search_for_a_penalty_is_not_misled_by_slow_convergence():

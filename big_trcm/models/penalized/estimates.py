@@ -90,22 +90,16 @@ class Sampled:
     ) -> "Sampled":
         def run(problem: Problem, n_sweeps: int, n_kept: int) -> Posterior:
             structures, burn_in = recipe.structures, n_sweeps // 4
-            try:
-                return sample_posterior(
-                    engine,
-                    problem,
-                    structures,
-                    means_of(structures, weighted=True),
-                    n_draws=n_sweeps - burn_in,
-                    burn_in=burn_in,
-                    seed=recipe.seed,
-                    n_kept=n_kept,
-                )
-            except np.linalg.LinAlgError as error:
-                raise ValueError(
-                    "The Gibbs sampler's covariances became singular, as they do when the data "
-                    "has no noise beyond its means or a few factors. Use another method."
-                ) from error
+            return sample_posterior(
+                engine,
+                problem,
+                structures,
+                means_of(structures, weighted=True),
+                n_draws=n_sweeps - burn_in,
+                burn_in=burn_in,
+                seed=recipe.seed,
+                n_kept=n_kept,
+            )
 
         window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
         trial = run(Problem.in_memory(window.values), n_iter, 0)
