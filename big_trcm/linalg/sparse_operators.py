@@ -31,8 +31,8 @@ class InverseCholesky:
         return (factor.T @ factor).tocsr()
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
-        *factor, columns = self._operands(rhs.astype(float, copy=False))
-        order = np.array(self.order, np.intp)
+        indptr, indices, data, columns = self._operands(rhs.astype(float, copy=False))
+        factor, order = (indptr, indices, data), np.array(self.order, np.intp)
         product = _substitute(*factor, _substitute_transposed(*factor, columns, order), order)
         return product.reshape(rhs.shape).astype(float_type(rhs), copy=False)
 

@@ -97,7 +97,7 @@ def test_jobs_past_a_limit_are_refused_unread():
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_columns_in_mixed_units_are_each_filled_well(method, truth):
     truth, units = truth[:, :8], 10.0 ** np.arange(-3, 5)
-    x, options = hide(truth), {"method": method, "rtol": 0.05, "max_iter": 100, "std": True}
+    x, options = hide(truth), {"method": method, "rtol": 0.05, "std": True}
     done, turned = bt.impute(x * units, **options), bt.impute((x * units[::-1]).T, **options)
     assert rmse(done.filled / units, truth, x) < 0.7 * rmse(np.nanmean(x, axis=0), truth, x)
     assert_allclose(done.filled / units, turned.filled.T / units[::-1], rtol=1e-6)
@@ -109,7 +109,9 @@ def test_columns_in_mixed_units_are_each_filled_well(method, truth):
 
 def test_the_sampler_fills_data_that_has_no_noise():
     truth = np.add.outer(np.arange(24.0), np.arange(10.0))
-    assert_allclose(bt.impute(hide(truth), method="gibbs").filled, truth, atol=0.05)
+    with pytest.warns(bt.ConvergenceWarning):  # The variance never stops falling.
+        done = bt.impute(hide(truth), method="gibbs", max_iter=25)
+    assert_allclose(done.filled, truth, atol=0.05)
 
 
 def test_the_search_for_a_penalty_is_not_misled_by_slow_convergence():

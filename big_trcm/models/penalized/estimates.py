@@ -14,13 +14,14 @@ from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.posterior import SETTLED, Posterior, sample_posterior
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.penalized.matrix import Matrix
-from big_trcm.models.penalized.methods import Maximizer, Plan, means_of
+from big_trcm.models.penalized.methods import Maximizer, Plan, means_of, plain_means
 from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.penalized.window import Window
 
 _ENOUGH_HELD = 2000
 _MOST_REHEARSALS = 4
 _SWEEPS_PER_ITERATION = 4
+_LEAST_SPREAD = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,13 +100,16 @@ class Sampled:
                 burn_in=burn_in,
                 seed=recipe.seed,
                 n_kept=n_kept,
+                # From a poorer start the covariances learn the fills' errors, and keep them.
+                start=plain_means(problem.gathered(engine)),
             )
 
         window = Window.of(engine, matrix.problem, recipe.structures, recipe.seed)
         trial = run(Problem.in_memory(window.values), n_iter, 0)
         held = window.held.take(trial.gaps)
         misses = window.truth - trial.fills[held]
-        scale = calibrate(np.log(trial.std[held]), np.zeros((len(misses), 1)), misses, 1.0)
+        claimed = np.log(np.maximum(trial.std[held], _LEAST_SPREAD))
+        scale = calibrate(claimed, np.zeros((len(misses), 1)), misses, 1.0)
         posterior = run(matrix.problem, _SWEEPS_PER_ITERATION * n_iter, n_kept)
         shortfall = math.inf if posterior.r_hat > SETTLED else None
         found = replace(posterior.parameters, n_iter=n_iter, shortfall=shortfall)

@@ -13,7 +13,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Identity
 from big_trcm.models.likelihood.closed_form import closed_form
 from big_trcm.models.likelihood.flipflop import Parameters, flipflop
-from big_trcm.models.likelihood.means import MainEffects
+from big_trcm.models.likelihood.means import MainEffects, Terms
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.spectrum import Spectrum
 from big_trcm.models.likelihood.structures import Structure
@@ -25,6 +25,7 @@ Structures = tuple[Structure, ...]
 # The row model learns a dense covariance of the long side, which pays only if that is short.
 _LONGEST_ROW_MODEL = 512
 _SOLVER_STEPS = 10_000
+_CENTRINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,10 +146,17 @@ def _marginals(problem: Problem, structures: Structures) -> list[Structures]:
     return [column_model, column_model[::-1]] if both else [column_model]
 
 
+def plain_means(values: np.ndarray) -> Terms:
+    """Row and column means over the observed cells, by centring each way in turn."""
+    rows = np.zeros((len(values), 1))
+    for _ in range(_CENTRINGS):
+        columns = np.nanmean(values - rows, axis=0, keepdims=True)
+        rows = np.nanmean(values - columns, axis=1, keepdims=True)
+    return rows, columns
+
+
 def _filled_with_means(values: np.ndarray) -> np.ndarray:
-    columns = np.nanmean(values, axis=0)
-    rows = np.nanmean(values - columns, axis=1, keepdims=True)
-    return np.where(np.isnan(values), rows + columns, values)
+    return np.where(np.isnan(values), sum(plain_means(values)), values)
 
 
 def _averaged(fills: list[RowBlocks]) -> RowBlocks:
