@@ -104,18 +104,20 @@ class Plan:
         rough = Maximizer(engine.on_driver(), 0.03, 12, recipe.seed, most_exact=500)
         structures, penalty = recipe.structures, recipe.penalty
         window = Window.of(engine, problem, structures, recipe.seed)
-        em = partial(rough.em, Problem.in_memory(window.values))
+        gappy = Problem.in_memory(window.values)
+        # Stopping EM early regularizes it, and would flatter a penalty that is too weak.
+        settled = partial(replace(rough, rtol=0.01, max_iter=100).em, gappy)
         if any(each.name == "identity" for each in structures):
-            return cls(window, window.choose(em, structures, penalty), [], True)
+            return cls(window, window.choose(settled, structures, penalty), [], True)
 
-        marginals = [window.choose(em, each, None) for each in _marginals(problem, structures)]
+        marginals = [window.choose(settled, each, None) for each in _marginals(problem, structures)]
         fills = [window.filled(each.found) for each in marginals]
         start = np.mean(fills, axis=0) if fills else _filled_with_means(window.values)
         iterate = recipe.method == "ecm" and problem.n_gaps > 0
 
         def fit(structures: Structures, _: Parameters | None) -> Parameters:
             found = rough.complete(Problem.in_memory(start), structures)
-            return em(structures, found) if iterate else found
+            return rough.em(gappy, structures, found) if iterate else found
 
         trial = window.choose(fit, structures, penalty)
         best = min([trial, *marginals], key=lambda each: each.error)
