@@ -1,5 +1,39 @@
+import socket
+from uuid import uuid4
+
+import fsspec
 import pytest
 from distributed import Client, LocalCluster
+
+from tests import s3
+
+
+@pytest.fixture(scope="session", autouse=True)
+def s3_socket():
+    """Takes the S3 server's port before any worker starts, so that all inherit its address."""
+    with socket.socket() as listener, pytest.MonkeyPatch.context() as patch:
+        listener.bind(("127.0.0.1", 0))
+        patch.delenv("AWS_PROFILE", raising=False)
+        for name, value in s3.environment(f"http://127.0.0.1:{listener.getsockname()[1]}").items():
+            patch.setenv(name, value)
+        yield listener
+
+
+@pytest.fixture(scope="session")
+def s3_server(s3_socket):
+    pytest.importorskip("moto")
+    pytest.importorskip("s3fs")
+    with s3.serving(s3_socket) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of an empty S3 bucket, which workers and child processes reach as well."""
+    name = f"test-{uuid4().hex[:12]}"
+    fsspec.filesystem("s3").mkdir(name)
+    s3_server.requests.clear()
+    return f"s3://{name}"
 
 
 @pytest.fixture(scope="session")

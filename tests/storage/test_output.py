@@ -1,6 +1,5 @@
 import os
 from pathlib import Path
-from uuid import uuid4
 
 import fsspec
 import numpy as np
@@ -23,14 +22,6 @@ def read(location):
     group = zarr.open_group(location, mode="r")
     assert read_record(group)["arrays"] == ["x"]
     return read_verified(group["x"], ...)
-
-
-@pytest.fixture
-def bucket():
-    """A file system that has no rename."""
-    url = f"memory://{uuid4().hex}"
-    yield url
-    fsspec.filesystem("memory").rm(url, recursive=True)
 
 
 def test_nothing_appears_before_the_commit(tmp_path):
@@ -153,7 +144,7 @@ def test_without_rename_an_unfinished_store_is_refused(bucket):
 
 
 def test_without_rename_the_earlier_output_lasts_until_the_commit(bucket):
-    target, fs = f"{bucket}/out.zarr", fsspec.filesystem("memory")
+    target, fs = f"{bucket}/out.zarr", fsspec.filesystem("s3", use_listings_cache=False)
     zarr.create_array(target, name="old", data=np.ones(3), zarr_format=2)
     with pytest.raises(RuntimeError):
         write(target, 2, overwrite=True, fail=RuntimeError)
@@ -166,7 +157,7 @@ def test_without_rename_the_earlier_output_lasts_until_the_commit(bucket):
 def test_without_rename_an_interrupted_replacement_is_refused(bucket, monkeypatch):
     target = f"{bucket}/out.zarr"
     write(target, 1)
-    monkeypatch.setattr(type(fsspec.filesystem("memory")), "cp_file", None)
+    monkeypatch.setattr(type(fsspec.filesystem("s3")), "_cp_file", None)
     with pytest.raises(TypeError):
         write(target, 2, overwrite=True)
     with pytest.raises(DamagedStoreError, match="unfinished"):
