@@ -1,0 +1,134 @@
+"""From a table of events to the regressors of an fMRI study."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import gammainc
+from scipy.stats import gamma
+
+from big_trcm.data.inputs import as_labelled
+from big_trcm.data.matrix import matrix_layout
+from big_trcm.data.nifti.files import find_files
+from big_trcm.inference.design import column_coordinates
+
+# The canonical response is a gamma density, less a sixth of a later one. Its area is one.
+_SHAPES, _WEIGHTS = np.array([6, 16]), np.array([6, -1]) / 5
+_LONGEST_RESPONSE = 60.0
+
+
+def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataFrame:
+    """The design for `row_tests`: each kind of event convolved with the haemodynamic response.
+
+    Parameters
+    ----------
+    events : DataFrame, path, pattern or list of them
+        Tables as in BIDS, with ``onset`` and ``duration`` in seconds from the start of the run,
+        ``trial_type``, and optionally a height, ``modulation``. Give one table for each run, in
+        order, or one in all with a ``run`` column. An event of no duration has an area of one.
+    like : DataArray or path
+        What `read_nifti` returned, or any array with ``run`` and ``seconds`` along time.
+    slice_time : float
+        The seconds into each volume to which its values refer, as after slice-time correction.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each volume of ``like``. There is a column for each kind of event, which levels
+        off at one in a long block, and then a constant for each run.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> along = {"run": ("time", [1] * 4), "seconds": ("time", [0, 5, 10, 15])}
+    >>> x = xr.DataArray(np.zeros((2, 4)), along, ("voxel", "time"))
+    >>> events = pd.DataFrame({"onset": [0], "duration": [5], "trial_type": ["face"]})
+    >>> event_design(events, x).face.round(2).tolist()
+    [0.0, 0.46, 0.65, 0.0]
+    """
+    data = as_labelled(like)
+    layout = matrix_layout(data)
+    along = column_coordinates(data, layout)
+    if not {"run", "seconds"} <= along.keys():
+        raise ValueError(
+            f"like= needs the coordinates `run` and `seconds` along time, but has {list(along)}. "
+            "read_nifti records both, if the headers or tr= give the time between volumes."
+        )
+    codes, runs = pd.factorize(along["run"])
+    tables = [_checked(table, run) for run, table in _by_run(events, runs.tolist()).items()]
+    kinds = pd.concat(tables).trial_type.drop_duplicates().sort_values().tolist()
+    columns = {kind: np.zeros(len(codes)) for kind in kinds}
+    for code, table in enumerate(tables):
+        seconds = along["seconds"][codes == code] + slice_time
+        if len(table) and table.onset.min() > seconds.max():
+            raise ValueError(
+                f"Run {runs.tolist()[code]!r} ends at {seconds.max():g} s, before its first event "
+                f"at {table.onset.min():g}. Give onsets in seconds from the start of each run."
+            )
+        for kind, alike in table.groupby("trial_type"):
+            columns[kind][codes == code] = _responses(seconds, alike) @ alike.modulation.to_numpy()
+    constants = {f"constant {run}": 1.0 * (codes == code) for code, run in enumerate(runs)}
+    return pd.DataFrame(columns | constants, data.labels(layout.column_axes))
+
+
+def _responses(seconds: np.ndarray, events: pd.DataFrame) -> np.ndarray:
+    """(volumes, events). The convolution is exact, so no event is rounded to a grid."""
+    since = seconds[:, None] - events.onset.to_numpy()
+    lengths = np.broadcast_to(events.duration.to_numpy(), since.shape)
+    felt, responses = (since > 0) & (since < lengths + _LONGEST_RESPONSE), np.zeros(since.shape)
+    since, lengths = since[felt][:, None], lengths[felt][:, None]
+    blocks = gammainc(_SHAPES, since) - gammainc(_SHAPES, (since - lengths).clip(0))
+    responses[felt] = np.where(lengths > 0, blocks, gamma.pdf(since, _SHAPES)) @ _WEIGHTS
+    return responses
+
+
+def _by_run(events: Any, runs: list[Any]) -> dict[Any, pd.DataFrame]:
+    tables = []
+    for each in events if isinstance(events, list | tuple) else [events]:
+        if isinstance(each, str | os.PathLike):
+            tables += [_read(path) for path in find_files(each)]
+        elif isinstance(each, pd.DataFrame | Mapping):
+            tables.append(pd.DataFrame(each))
+        else:
+            raise TypeError(f"events= takes tables or paths, but got a {type(each).__name__}.")
+    if len(tables) == 1 and "run" in tables[0]:
+        table = tables[0]
+        if absent := [run for run in runs if not (table.run == run).any()]:
+            raise ValueError(
+                f"events= has nothing for the runs {absent}; its own are "
+                f"{table.run.unique().tolist()}. Use the data's labels, or give a list of tables, "
+                "with an empty one for a run without events."
+            )
+        return {run: table[table.run == run] for run in runs}
+    if len(tables) != len(runs):
+        raise ValueError(
+            f"events= holds {len(tables)} tables, but the data has {len(runs)} runs. Give one for "
+            "each run, or one table with a `run` column."
+        )
+    return dict(zip(runs, tables, strict=True))
+
+
+def _read(path: str) -> pd.DataFrame:
+    """Only BIDS's own mark is missing, as "None" or "null" may well name a condition."""
+    separator = "," if path.lower().endswith(".csv") else "\t"
+    return pd.read_csv(
+        path, sep=separator, dtype={"trial_type": str}, na_values=["n/a", ""], keep_default_na=False
+    )
+
+
+def _checked(table: pd.DataFrame, run: Any) -> pd.DataFrame:
+    if absent := [name for name in ("onset", "duration") if name not in table]:
+        raise ValueError(f"The events of run {run!r} lack {absent}; they have {list(table)}.")
+    defaults = {"trial_type": "event", "modulation": 1.0}
+    table = table.assign(**{name: value for name, value in defaults.items() if name not in table})
+    numbers = table[["onset", "duration", "modulation"]].apply(pd.to_numeric, errors="coerce")
+    numbers = numbers.astype(float)
+    usable = np.isfinite(numbers).all(axis=1) & (numbers.duration >= 0) & table.trial_type.notna()
+    if not usable.all():
+        raise ValueError(
+            f"Run {run!r} has the event {table[~usable].iloc[0].to_dict()}. Each needs a type, a "
+            "finite onset and modulation, and a duration of 0 or more. Correct it or drop it."
+        )
+    return numbers.assign(trial_type=table.trial_type.astype(str).to_numpy())
