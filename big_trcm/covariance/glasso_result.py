@@ -1,7 +1,7 @@
 """What `graphical_lasso` returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -39,20 +39,34 @@ class GraphicalLasso(Result):
         If α was chosen, the score of each candidate. Lower is better.
     exact_part, factor, seed
         `precision` is ``exact_part + factor.T @ factor``; the seed orders the factor.
+
+    Examples
+    --------
+    >>> from big_trcm import graphical_lasso
+    >>> graphical_lasso([[1, 0.7, 0.3], [0.7, 1, 0.5], [0.3, 0.5, 1]], alpha=0.2)
+    GraphicalLasso(3 variables, 2 edges, alpha=0.2)
     """
 
     alpha: float
-    labels: pd.Index = field(repr=False)
-    exact_part: scipy.sparse.csr_array = field(repr=False)
-    factor: scipy.sparse.csr_array = field(repr=False)
-    seed: int = field(repr=False)
+    labels: pd.Index
+    exact_part: scipy.sparse.csr_array
+    factor: scipy.sparse.csr_array
+    seed: int
     residual: float
     converged: bool
     is_approximate: bool
     approximation_residual: float | None
     n_iter: int
     n_passes: int
-    selection: pd.DataFrame | None = field(default=None, repr=False)
+    selection: pd.DataFrame | None = None
+
+    def __repr__(self) -> str:
+        return self._summary(
+            f"{len(self.labels):,} variables",
+            f"{self.n_edges:,} edges",
+            f"alpha={self.alpha:.4g}",
+            "approximate" if self.is_approximate else None,
+        )
 
     @cached_property
     def precision(self) -> scipy.sparse.csr_array:
@@ -106,10 +120,30 @@ class GraphicalLasso(Result):
 
 @dataclass(frozen=True, eq=False)
 class GraphicalLassoPath(Result):
-    """A sequence of `GraphicalLasso` results, one for each of ``alphas`` in the order given."""
+    """A sequence of `GraphicalLasso` results, one for each of ``alphas`` in the order given.
+
+    Examples
+    --------
+    >>> from big_trcm import graphical_lasso
+    >>> graphical_lasso([[1, 0.7, 0.3], [0.7, 1, 0.5], [0.3, 0.5, 1]], alpha=[0.8, 0.2])
+    GraphicalLassoPath(3 variables, 2 penalties from alpha=0.8 to 0.2, 0 to 2 edges)
+    """
 
     alphas: np.ndarray
-    fits: tuple[GraphicalLasso, ...] = field(repr=False)
+    fits: tuple[GraphicalLasso, ...]
+
+    def __repr__(self) -> str:
+        first, last = self.fits[0], self.fits[-1]
+        return self._summary(
+            f"{len(first.labels):,} variables",
+            f"{len(self)} penalties from alpha={first.alpha:.4g} to {last.alpha:.4g}",
+            f"{first.n_edges:,} to {last.n_edges:,} edges",
+        )
+
+    @property
+    def converged(self) -> bool:
+        """Whether every fit did."""
+        return all(fit.converged for fit in self.fits)
 
     def __len__(self) -> int:
         return len(self.fits)

@@ -4,7 +4,10 @@ Scattered cells are easier to fill than the middle of a cloud, so where the gaps
 held-out cells are copies of real gaps, moved to other columns.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
+import pandas as pd
 
 from big_trcm.linalg.norms import unit_rows
 
@@ -100,3 +103,10 @@ def _spare_lines(held: np.ndarray, missing: np.ndarray) -> np.ndarray:
         emptied = (held | missing).all(axis=axis, keepdims=True)
         held = held & ~emptied
     return held
+
+
+def validation_curve(name: str, points: Iterable[tuple[float, float]]) -> pd.DataFrame | None:
+    """The held-out ``rmse`` by the value of ``name``; None if no cell could be held out."""
+    known = dict(sorted((at, error) for at, error in points if np.isfinite(error)))
+    index = pd.Index(list(known), name=name)
+    return pd.DataFrame({"rmse": list(known.values())}, index) if known else None

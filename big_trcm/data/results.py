@@ -1,8 +1,8 @@
-"""Saving and loading results."""
+"""What every result can do: describe, plot and save itself, and be loaded."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -17,8 +17,22 @@ from big_trcm.storage.locations import Location, StorageOptions
 from big_trcm.storage.output import Output
 from big_trcm.storage.record import read_record, record_content
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-class Result:
+
+class Plottable:
+    """Something that `big_trcm.plot` has a picture for."""
+
+    def plot(self, *panels: str, ax: Any = None, **options: Any) -> "Figure":
+        """Draw this with matplotlib, and return the figure. See `big_trcm.plot.draw`."""
+        # The pictures know every kind of result, and matplotlib is optional and slow to import.
+        from big_trcm.plot import draw
+
+        return draw(self, *panels, ax=ax, **options)
+
+
+class Result(Plottable):
     """The base of every result: a frozen dataclass that can be saved.
 
     Its fields may be None, numbers, strings, numpy, Dask and sparse arrays, ``DataArray``,
@@ -35,6 +49,11 @@ class Result:
         """Note the stores that this was computed from, so that `save` never replaces them."""
         object.__setattr__(self, "_inputs", sources)
         return self
+
+    def _summary(self, *facts: str | None) -> str:
+        """A repr of one line, which never hides that an iteration stopped short."""
+        stopped_short = None if getattr(self, "converged", True) else "not converged"
+        return f"{type(self).__name__}({', '.join(filter(None, (*facts, stopped_short)))})"
 
     def save(
         self, location: Location, *, overwrite: bool = False, storage_options: StorageOptions = None
@@ -70,6 +89,10 @@ class Filled(Result):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(np.asarray(self.filled), dtype, copy=copy)
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return " × ".join(f"{size:,}" for size in shape)
 
 
 def write_result(engine: Engine, result: Result, group: zarr.Group) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from big_trcm.data.inputs import Labelled, as_labelled
-from big_trcm.data.results import Result
+from big_trcm.data.results import Result, shape_text
 from big_trcm.decomposition.fraa_regression import regress
 from big_trcm.decomposition.svd_labels import (
     deliver_factor,
@@ -53,22 +53,36 @@ class SVD(Result):
         Whether ``rtol`` was reached, and in how many iterations.
     n_passes : int
         Passes over the data or its decoded copy.
+
+    Examples
+    --------
+    >>> from big_trcm import svd
+    >>> svd([[3, 0], [0, 4], [0, 0]], rank=1)
+    SVD(3 × 2, rank=1, 64.0% explained)
     """
 
-    u: Any = field(repr=False)
+    u: Any
     s: np.ndarray
-    vt: Any = field(repr=False)
-    explained_variance: np.ndarray = field(repr=False)
+    vt: Any
+    explained_variance: np.ndarray
     explained_variance_ratio: np.ndarray
-    rows: Lines = field(repr=False)
-    columns: Lines = field(repr=False)
+    rows: Lines
+    columns: Lines
     converged: bool
     n_iter: int
     n_passes: int
     # What it takes to give the data back in the form that it came in.
-    axes: tuple[int, ...] = field(repr=False)
-    lazy: bool = field(repr=False)
-    template: xr.DataArray | None = field(repr=False)
+    axes: tuple[int, ...]
+    lazy: bool
+    template: xr.DataArray | None
+
+    def __repr__(self) -> str:
+        lengths = (*self.u.shape[:-1], *self.vt.shape[1:])
+        return self._summary(
+            shape_text(lengths[at] for at in np.argsort(self.axes)),
+            f"rank={self.rank}",
+            f"{self.explained_variance_ratio.sum():.1%} explained",
+        )
 
     @property
     def rank(self) -> int:

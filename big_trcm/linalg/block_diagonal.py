@@ -13,11 +13,23 @@ class BlockDiagonal:
     """``blocks[i]`` is the covariance of the entries numbered ``members[i]``.
 
     Groups are disjoint and independent. An entry in none of them has unit variance.
+
+    Examples
+    --------
+    >>> from big_trcm import Dense
+    >>> pair = Dense(np.array([[2.0, 1.0], [1.0, 2.0]]))
+    >>> BlockDiagonal(3, (np.array([0, 2]),), (pair,)).to_dense()
+    array([[2., 0., 1.],
+           [0., 1., 0.],
+           [1., 0., 2.]])
     """
 
     size: int
     members: tuple[np.ndarray, ...]
     blocks: tuple[Covariance, ...]
+
+    def __repr__(self) -> str:
+        return f"BlockDiagonal(size={self.size:,}, {len(self.blocks):,} blocks)"
 
     def groups(self) -> Iterator[tuple[np.ndarray, Covariance]]:
         return zip(self.members, self.blocks, strict=True)

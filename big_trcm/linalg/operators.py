@@ -14,7 +14,13 @@ import scipy.linalg
 
 @runtime_checkable
 class Covariance(Protocol):
-    """What every covariance operator offers."""
+    """What every covariance operator offers.
+
+    Examples
+    --------
+    >>> isinstance(Identity(3), Covariance)
+    True
+    """
 
     @property
     def size(self) -> int:
@@ -44,9 +50,18 @@ class Covariance(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Diagonal:
-    """Independent entries with these ``variances``."""
+    """Independent entries with these ``variances``.
+
+    Examples
+    --------
+    >>> Diagonal(np.array([4.0, 9.0])).whiten(np.array([2.0, 6.0]))
+    array([1., 2.])
+    """
 
     variances: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"Diagonal(size={self.size:,})"
 
     @property
     def size(self) -> int:
@@ -76,9 +91,19 @@ class Diagonal:
 
 @dataclass(frozen=True, eq=False)
 class Identity:
-    """Independent entries of unit variance."""
+    """Independent entries of unit variance.
+
+    Examples
+    --------
+    >>> Identity(2).to_dense()
+    array([[1., 0.],
+           [0., 1.]])
+    """
 
     size: int
+
+    def __repr__(self) -> str:
+        return f"Identity(size={self.size:,})"
 
     def matmul(self, rhs: np.ndarray) -> np.ndarray:
         return rhs
@@ -100,9 +125,18 @@ class Identity:
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """Any covariance ``matrix``."""
+    """Any covariance ``matrix``.
+
+    Examples
+    --------
+    >>> Dense(np.array([[2.0, 1.0], [1.0, 2.0]])).solve(np.array([3.0, 3.0]))
+    array([1., 1.])
+    """
 
     matrix: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"Dense(size={self.size:,})"
 
     @property
     def size(self) -> int:
@@ -149,10 +183,20 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class LowRankPlusDiagonal:
-    """``loadings @ loadings.T + diag(noise)``, with loadings of shape ``(size, rank)``."""
+    """``loadings @ loadings.T + diag(noise)``, with loadings of shape ``(size, rank)``.
+
+    Examples
+    --------
+    >>> LowRankPlusDiagonal(np.array([[1.0], [2.0]]), np.ones(2)).to_dense()
+    array([[2., 2.],
+           [2., 5.]])
+    """
 
     loadings: np.ndarray
     noise: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"LowRankPlusDiagonal(size={self.size:,}, rank={self.loadings.shape[1]})"
 
     @property
     def size(self) -> int:

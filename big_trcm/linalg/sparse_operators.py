@@ -16,10 +16,20 @@ class InverseCholesky:
     """Σ⁻¹ = ``factor.T @ factor``, where ``factor[order][:, order]`` is lower triangular.
 
     Row ``i`` of the factor is the standardized residual of entry ``i`` given earlier entries.
+
+    Examples
+    --------
+    >>> factor = scipy.sparse.csr_array([[1.0, 0.0], [-0.5, 1.0]])
+    >>> InverseCholesky(factor, np.arange(2)).to_dense()
+    array([[1.  , 0.5 ],
+           [0.5 , 1.25]])
     """
 
     factor: scipy.sparse.csr_array
     order: np.ndarray
+
+    def __repr__(self) -> str:
+        return f"InverseCholesky(size={self.size:,}, {self.factor.nnz:,} entries)"
 
     @property
     def size(self) -> int:
@@ -73,9 +83,19 @@ class InverseCholesky:
 
 @dataclass(frozen=True, eq=False)
 class SparsePrecision:
-    """Σ⁻¹ = ``precision``, a sparse matrix such as a graph or a band."""
+    """Σ⁻¹ = ``precision``, a sparse matrix such as a graph or a band.
+
+    Examples
+    --------
+    >>> SparsePrecision(scipy.sparse.csr_array([[1.0, -1.0], [-1.0, 2.0]])).to_dense()
+    array([[2., 1.],
+           [1., 1.]])
+    """
 
     precision: scipy.sparse.csr_array
+
+    def __repr__(self) -> str:
+        return f"SparsePrecision(size={self.size:,}, {self.precision.nnz:,} entries)"
 
     @property
     def size(self) -> int:

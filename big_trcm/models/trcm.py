@@ -44,6 +44,8 @@ class TRCM(Result):
         The settings of the last iteration; None where no structure uses one.
     validation_rmse : float
         The error on held-out cells shaped like the gaps; NaN if there was too little data.
+    validation_curve : pandas.DataFrame or None
+        That ``rmse`` on the way to this model: by iteration, by round, or by penalty.
     approximate : bool
         Whether a penalized factor was too large for its exact maximum: a truncated "l2" factor,
         or a thresholded "l1" one.
@@ -56,6 +58,14 @@ class TRCM(Result):
         The kind and the labels of the data, which `sample` gives to its draws.
     predictor : Predictor or None
         What `predict` and `recommend` use; None unless the data were ratings.
+
+    Examples
+    --------
+    >>> from big_trcm import fit_trcm
+    >>> x = np.random.default_rng(0).normal(size=(200, 4))
+    >>> model = fit_trcm(x, rows="identity", columns="l2")
+    >>> model.column_covariance, model.sample().shape
+    (Dense(size=4), (200, 4))
     """
 
     rows: str
@@ -84,11 +94,13 @@ class TRCM(Result):
     new_rows: Marginal | None = None
     new_columns: Marginal | None = None
     approximate: bool = False
+    validation_curve: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
-        return (
-            f"TRCM({len(self.row_mean):,} rows: {self.rows}, {len(self.column_mean):,} columns: "
-            f"{self.columns}, validation_rmse={self.validation_rmse:.4g})"
+        return self._summary(
+            f"{len(self.row_mean):,} rows: {self.rows}",
+            f"{len(self.column_mean):,} columns: {self.columns}",
+            f"validation_rmse={self.validation_rmse:.4g}",
         )
 
     @property

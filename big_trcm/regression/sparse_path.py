@@ -49,6 +49,13 @@ class SparsePath(Path):
         Whether it reached ``gamma_min``.
     n_iter, n_passes : int
         The steps taken, and the passes over the data or its decoded copy.
+
+    Examples
+    --------
+    >>> from big_trcm import lars_path
+    >>> path = lars_path([[1, 1], [1, -1], [-1, 1], [-1, -1]], [9, 7, 3, 1])
+    >>> path.coefficients(gamma=4).tolist()
+    [1.0, 0.0]
     """
 
     coef: scipy.sparse.csr_array

@@ -13,7 +13,7 @@ from big_trcm.conditioning import drawing, likelihood, sphering
 from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.labelled import coordinates_of
-from big_trcm.data.results import Result
+from big_trcm.data.results import Plottable, Result
 from big_trcm.linalg.checking import is_count
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.models.array_normal.covariates import joined, with_intercept
@@ -25,7 +25,7 @@ _LONGEST_TABLE = 10_000
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayPosterior:
+class ArrayPosterior(Plottable):
     """What the Gibbs sampler adds to the posterior means. Draws run along each first axis.
 
     Attributes
@@ -40,6 +40,14 @@ class ArrayPosterior:
         None if there are no gaps.
     r_hat, effective_draws : float
         The worst split R̂ and effective sample size, over a few summaries of the covariances.
+
+    Examples
+    --------
+    >>> from big_trcm import fit_array_normal
+    >>> y = np.random.default_rng(0).normal(size=(50, 3))
+    >>> model = fit_array_normal(y, replicates=0, method="gibbs", n_draws=100, burn_in=20)
+    >>> model.posterior.covariances[1].shape
+    (100, 3, 3)
     """
 
     variance: np.ndarray
@@ -84,6 +92,13 @@ class ArrayNormal(Result):
         The Gibbs sampler's draws. The fields above are then posterior means.
     converged : bool
     n_iter, n_passes : int
+
+    Examples
+    --------
+    >>> from big_trcm import fit_array_normal
+    >>> y = np.random.default_rng(0).normal(size=(50, 4, 3))
+    >>> fit_array_normal(y, replicates=0).covariances
+    (Identity(size=50), Dense(size=4), Dense(size=3))
     """
 
     covariances: tuple[Covariance, ...]
@@ -104,8 +119,8 @@ class ArrayNormal(Result):
 
     def __repr__(self) -> str:
         axes = zip(self.dims, self.shape, self.structures, strict=True)
-        text = ", ".join(f"{dim} {size:,}: {name}" for dim, size, name in axes)
-        return f"ArrayNormal({text}, mean={self.mean_model!r}, variance={self.variance:.4g})"
+        sides = (f"{dim} {size:,}: {name}" for dim, size, name in axes)
+        return self._summary(*sides, f"mean={self.mean_model!r}", f"variance={self.variance:.4g}")
 
     @property
     def shape(self) -> tuple[int, ...]:
