@@ -20,7 +20,7 @@ def deliver(
     if output is not None:
         return write_labelled(engine, x, to_lazy(engine, blocks, layout, for_user=False), output)
     nbytes = blocks.shape[0] * blocks.shape[1] * blocks.dtype.itemsize
-    if engine.fits(nbytes) or _is_in_memory(x.values):
+    if engine.fits(nbytes) or is_in_memory(x.values):
         return x.wrap(to_numpy(engine, blocks, layout))
     return x.wrap(to_lazy(engine, blocks, layout))
 
@@ -42,7 +42,7 @@ def deliver_with_std(
     )
 
 
-def _is_in_memory(values: Any) -> bool:
+def is_in_memory(values: Any) -> bool:
     while isinstance(values, np.ndarray) and isinstance(values.base, np.ndarray):
         values = values.base
     return isinstance(values, np.ndarray) and not isinstance(values, np.memmap)

@@ -36,14 +36,23 @@ class RowBlocks:
         return max(map(len, self.rows)) * self.shape[1]
 
     def map(
-        self, engine: Engine, kernel: Callable[..., T], *shared: Any, label: str, cell_bytes: int
+        self,
+        engine: Engine,
+        kernel: Callable[..., T],
+        *shared: Any,
+        label: str,
+        cell_bytes: int,
+        result_bytes: int = 0,
     ) -> Iterator[tuple[np.ndarray, T]]:
         """Yield each block's row numbers with ``kernel(block, *shared)``.
 
         ``cell_bytes`` is the kernel's peak memory for each cell of its block.
         """
         tasks = [(handle, *shared) for handle in self.handles]
-        results = engine.map(kernel, tasks, label=label, peak_bytes=cell_bytes * self.block_cells)
+        peak_bytes = cell_bytes * self.block_cells
+        results = engine.map(
+            kernel, tasks, label=label, peak_bytes=peak_bytes, result_bytes=result_bytes
+        )
         return zip(self.rows, results, strict=True)
 
     def deferred(self, function: Callable[..., np.ndarray], *extras: Sequence[Any]) -> "RowBlocks":

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
+from big_trcm.engine.memory import MemoryPlan
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.reading import read_box, stored_source
 
@@ -55,6 +56,7 @@ class Boxes:
         label: str,
         cell_bytes: float,
         extra_bytes: int = 0,
+        result_bytes: int = 0,
     ) -> Iterator[tuple[tuple[int, ...], T]]:
         """Yield each position with ``kernel(box, *along, *shared)``.
 
@@ -66,11 +68,25 @@ class Boxes:
             (handle, *(_rows_of(matrices, self.cut(at)) for matrices in along), *shared)
             for at, handle in self.handles.items()
         ]
-        # Decoding a chunk holds a few copies of it, which are gone when the kernel starts.
-        per_cell = self.dtype.itemsize + max(cell_bytes, 2 * self.dtype.itemsize)
-        peak_bytes = int(per_cell * math.prod(self.box_shape)) + extra_bytes
-        results = engine.map(kernel, tasks, label=label, peak_bytes=peak_bytes)
+        peak_bytes = task_bytes(self.box_shape, self.dtype, cell_bytes) + extra_bytes
+        results = engine.map(
+            kernel, tasks, label=label, peak_bytes=peak_bytes, result_bytes=result_bytes
+        )
         return zip(self.handles, results, strict=True)
+
+
+def task_bytes(box_shape: Sequence[int], dtype: np.dtype, cell_bytes: float) -> int:
+    """What a task needs for its box, and for a kernel that takes ``cell_bytes`` more a cell."""
+    # Decoding a chunk holds a few copies of it, which are gone when the kernel starts.
+    return int((dtype.itemsize + max(cell_bytes, 2 * dtype.itemsize)) * math.prod(box_shape))
+
+
+def box_spans(plan: MemoryPlan, values: np.ndarray | da.Array) -> list[list[slice]]:
+    """Where `boxes_of` cuts each axis."""
+    cells = plan.block_bytes // 8
+    if isinstance(values, np.ndarray):
+        return _slabs(values, cells, plan.threads * plan.workers)
+    return _merged(values.chunks, cells)
 
 
 def boxes_of(engine: Engine, values: np.ndarray | da.Array) -> Boxes:
@@ -78,14 +94,12 @@ def boxes_of(engine: Engine, values: np.ndarray | da.Array) -> Boxes:
 
     A lazy array that fits in memory is read now, once. Any other is read by each pass.
     """
-    cells = engine.plan.block_bytes // 8
+    spans = box_spans(engine.plan, values)
     if isinstance(values, np.ndarray):
-        spans = _slabs(values, cells, engine.plan.threads * engine.plan.workers)
         # Workers read a large array from scratch, so that it stays out of the scheduler.
         shelf = engine.shelf(values.nbytes) if engine.client else Shelf()
         slabs = [shelf.put(values[cut]) for cut in itertools.product(*spans)]
         return Boxes(values.shape, values.dtype, spans, _by_position(spans, slabs), shelf)
-    spans = _merged(values.chunks, cells)
     if (source := stored_source(values)) is not None:
         pieces = [Deferred(read_box, (source, cut)) for cut in itertools.product(*spans)]
     else:

@@ -15,7 +15,7 @@ from dask.utils import format_bytes
 from big_trcm.engine.blocks import RowBlocks, Tiles, index_dtype, regroup, split_rows
 from big_trcm.engine.handles import Deferred, Handle, Shelf, defer, load
 from big_trcm.engine.lifetime import Anchor
-from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.reading import read_box, stored_source
 
@@ -79,22 +79,33 @@ def row_blocks(
 
 def blocks_of_tiles(engine: Engine, tiles: Tiles, shelves: tuple[Shelf, ...] = ()) -> RowBlocks:
     """The tiles themselves if they are small blocks of whole rows, and else a regrouped copy."""
-    height = engine.plan.block_bytes / tiles.dtype.itemsize / tiles.shape[1]
-    if len(tiles.columns) == 1 and max(map(len, tiles.rows)) <= max(1, 2 * height):
+    height, tallest = block_heights(engine.plan, tiles.shape[1], tiles.dtype)
+    if len(tiles.columns) == 1 and max(map(len, tiles.rows)) <= tallest:
         return RowBlocks(
             tiles.shape, tiles.dtype, tiles.rows, [band[0] for band in tiles.handles], shelves
         )
-    return regroup(engine, tiles, split_rows(np.concatenate(tiles.rows), int(height)))
+    return regroup(engine, tiles, split_rows(np.concatenate(tiles.rows), height))
+
+
+def block_heights(plan: MemoryPlan, n_columns: int, dtype: np.dtype) -> tuple[int, int]:
+    """The rows in a block that is made anew, and the most in one that is used as it comes."""
+    height = plan.block_bytes / dtype.itemsize / n_columns
+    return max(1, int(height)), max(1, int(2 * height))
+
+
+def tile_edges(plan: MemoryPlan, values: da.Array, layout: Layout, dtype: np.dtype) -> Edges:
+    """Where `tiles_of_lazy` cuts each axis. Refuses chunks that are too large to read."""
+    _check_chunks(plan, values, dtype)
+    edges = [np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks]
+    return _merge(edges, layout.row_axes + layout.column_axes, plan.block_bytes // dtype.itemsize)
 
 
 def tiles_of_lazy(
     engine: Engine, values: da.Array, layout: Layout, dtype: np.dtype, fold: Fold
 ) -> Tiles:
     """The array's chunks as tiles, small ones joined. ``fold`` is the layout's fold or view."""
-    _check_chunks(engine, values, dtype)
-    cells = engine.plan.block_bytes // dtype.itemsize
     axes = layout.row_axes + layout.column_axes
-    edges = _merge([np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks], axes, cells)
+    edges = tile_edges(engine.plan, values, layout, dtype)
     rows = [_numbers(cut, layout.row_shape) for cut in _cuts(edges, layout.row_axes)]
     columns = [_numbers(cut, layout.column_shape) for cut in _cuts(edges, layout.column_axes)]
     if (source := stored_source(values)) is not None:
@@ -111,8 +122,9 @@ def tiles_of_lazy(
 def to_numpy(engine: Engine, blocks: RowBlocks, layout: Layout) -> np.ndarray:
     """The blocks as one array in the driver's memory."""
     matrix = np.full(blocks.shape, np.nan, blocks.dtype)
-    cell_bytes = 4 * blocks.dtype.itemsize
-    for rows, block in blocks.map(engine, np.asarray, label="gathering", cell_bytes=cell_bytes):
+    size = blocks.dtype.itemsize
+    sizes = {"cell_bytes": 4 * size, "result_bytes": size * blocks.block_cells}
+    for rows, block in blocks.map(engine, np.asarray, label="gathering", **sizes):
         matrix[rows] = block
     return layout.unfold(matrix, layout.row_shape)
 
@@ -157,12 +169,12 @@ def blocks_of_numpy(
     return RowBlocks(layout.matrix_shape, dtype, rows, handles, (shelf,))
 
 
-def _check_chunks(engine: Engine, values: da.Array, dtype: np.dtype) -> None:
+def _check_chunks(plan: MemoryPlan, values: da.Array, dtype: np.dtype) -> None:
     needed = 3 * int(math.prod(values.chunksize)) * dtype.itemsize
-    if needed > engine.plan.budget:
+    if needed > plan.budget:
         raise MemoryBudgetError(
             f"Reading one chunk of shape {values.chunksize} needs about {format_bytes(needed)}, "
-            f"but the budget is {format_bytes(engine.plan.budget)}. Raise memory=, or store the "
+            f"but the budget is {format_bytes(plan.budget)}. Raise memory=, or store the "
             "array in smaller chunks."
         )
 

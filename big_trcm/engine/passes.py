@@ -24,9 +24,6 @@ from big_trcm.storage.scratch import ScratchDirectory
 
 T = TypeVar("T")
 
-# On a cluster, arrays kept in memory travel through the driver, so only small ones are.
-_LARGEST_IN_TRANSIT = 8 * 2**20
-
 
 class Engine:
     """One job's workers, memory plan, scratch space and progress bar.
@@ -77,8 +74,7 @@ class Engine:
 
     def fits(self, nbytes: int) -> bool:
         """Whether this much more may stay in memory between passes."""
-        room = self.plan.budget // 2 - sum(self._cached.values())
-        return nbytes <= (room if self.client is None else min(room, _LARGEST_IN_TRANSIT))
+        return nbytes <= self.plan.room(sum(self._cached.values()))
 
     def shelf(self, nbytes: int) -> Shelf:
         """Room for arrays of this total size: in memory if they fit, else in scratch."""
@@ -112,13 +108,20 @@ class Engine:
             )
 
     def map(
-        self, kernel: Callable[..., T], tasks: Sequence[Arguments], *, label: str, peak_bytes: int
+        self,
+        kernel: Callable[..., T],
+        tasks: Sequence[Arguments],
+        *,
+        label: str,
+        peak_bytes: int,
+        result_bytes: int = 0,
     ) -> Iterator[T]:
         """Yield ``kernel(*task)`` in order, holding only a few results for each thread.
 
-        ``peak_bytes`` is what one task needs. ``label`` names the work, as in "reading rows".
+        ``peak_bytes`` is what one task needs, and ``result_bytes`` what it returns, if that is
+        large. ``label`` names the work, as in "reading rows".
         """
-        return self._run(kernel, tasks, None, label, peak_bytes)
+        return self._run(kernel, tasks, None, label, peak_bytes, result_bytes)
 
     def reduce(
         self,
@@ -147,18 +150,14 @@ class Engine:
         combine: Callable[[T, T], T] | None,
         label: str,
         peak_bytes: int,
+        result_bytes: int = 0,
     ) -> Iterator[T]:
-        slots = self.plan.concurrency(peak_bytes, label)
-        # What is cached has already taken its part of the budget.
-        room = self.plan.budget - sum(self._cached.values())
-        slots = max(1, min(slots, room // max(peak_bytes, 1)))
+        self.plan.concurrency(peak_bytes, label)
+        slots, size = self.plan.pace(peak_bytes, result_bytes, sum(self._cached.values()))
         self.n_passes += 1
         if len(tasks) == 1 and not self.client and not any(map(dask.is_dask_collection, tasks[0])):
             return iter([kernel(*map(load, tasks[0]))])
-        # Waves bound the graph and the results in flight. Each is a whole branch of the tree.
-        size = graphs.FAN_IN
-        while size < 8 * slots * self.plan.workers:
-            size *= graphs.FAN_IN
+        # Waves bound the graph and the results in flight.
         waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]
         gate = slots if self.client else None
         built = (graphs.build(kernel, wave, combine, gate) for wave in waves)

@@ -11,6 +11,7 @@ import scipy.sparse
 from big_trcm.engine.blocks import RowBlocks, Tiles, split_rows
 from big_trcm.engine.handles import Deferred, Handle, Shelf
 from big_trcm.engine.layout import Layout, blocks_of_numpy, blocks_of_tiles, tiles_of_lazy
+from big_trcm.engine.memory import MemoryPlan
 from big_trcm.engine.passes import Engine
 
 _PIECE_CELLS = 2**20
@@ -41,10 +42,9 @@ class Sweeper:
             return cls.of_blocks(
                 engine, blocks_of_numpy(engine, values, layout, dtype, layout.view)
             )
-        tiles, plan = tiles_of_lazy(engine, values, layout, dtype, layout.view), engine.plan
+        tiles = tiles_of_lazy(engine, values, layout, dtype, layout.view)
         band_bytes = max(map(len, tiles.rows)) * tiles.shape[1] * dtype.itemsize
-        parallel = len(tiles.rows) >= min(plan.threads * plan.workers, len(tiles.columns))
-        if parallel and band_bytes <= 0.8 * plan.budget / plan.threads:
+        if bands_will_do(engine.plan, (len(tiles.rows), len(tiles.columns)), band_bytes):
             return cls(engine, tiles, band_bytes, keep=True)
         return cls.of_blocks(engine, blocks_of_tiles(engine, tiles))
 
@@ -104,8 +104,7 @@ class Sweeper:
             (kernel, extra, shared, shelf, *band)
             for extra, band in zip(extras, tiles.handles, strict=True)
         ]
-        piece_bytes = min(_PIECE_BYTES_PER_CELL * _PIECE_CELLS, 3 * self.engine.plan.block_bytes)
-        peak_bytes = self.band_bytes + piece_bytes + extra_bytes
+        peak_bytes = self.band_bytes + piece_bytes(self.engine.plan) + extra_bytes
         total, notes, kept = self.engine.reduce(
             _visit, tasks, _combine, label=label, peak_bytes=peak_bytes
         )
@@ -114,6 +113,17 @@ class Sweeper:
             self.tiles = Tiles(tiles.shape, tiles.dtype, tiles.rows, tiles.columns, kept)
             self.shelves = (shelf,)
         return total, notes
+
+
+def bands_will_do(plan: MemoryPlan, grid: tuple[int, int], band_bytes: int) -> bool:
+    """Whether the bands of this grid of tiles keep every thread busy, within the budget."""
+    parallel = grid[0] >= min(plan.threads * plan.workers, grid[1])
+    return parallel and band_bytes <= 0.8 * plan.budget / plan.threads
+
+
+def piece_bytes(plan: MemoryPlan) -> int:
+    """What a kernel needs for the piece of its band that it is working on."""
+    return min(_PIECE_BYTES_PER_CELL * _PIECE_CELLS, 3 * plan.block_bytes)
 
 
 def _visit(
