@@ -36,18 +36,23 @@ def row(*cells: object) -> None:
 
 
 @contextlib.contextmanager
-def cluster(memory_limit: str = "auto", n_workers: int = 2) -> Iterator[Client]:
-    """An active client of single-threaded worker processes."""
+def workers(memory_limit: str = "auto", n_workers: int = 2) -> Iterator[LocalCluster]:
+    """Single-threaded worker processes, which nothing uses until a client connects."""
     environment = dict(os.environ)
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
-    workers = {"n_workers": n_workers, "threads_per_worker": 1, "memory_limit": memory_limit}
-    try:
-        with LocalCluster(**workers, **loopback) as local, Client(local) as client:
-            yield client
-    finally:
+    sizes = {"n_workers": n_workers, "threads_per_worker": 1, "memory_limit": memory_limit}
+    with LocalCluster(**sizes, **loopback) as local:
         # Starting workers sets BLAS to one thread here too, which would slow later processes.
         os.environ.clear()
         os.environ.update(environment)
+        yield local
+
+
+@contextlib.contextmanager
+def cluster(memory_limit: str = "auto", n_workers: int = 2) -> Iterator[Client]:
+    """An active client of single-threaded worker processes."""
+    with workers(memory_limit, n_workers) as local, Client(local) as client:
+        yield client
 
 
 @dataclass
@@ -61,8 +66,10 @@ class Usage:
 
 
 @contextlib.contextmanager
-def watched(client: Client | None = None, scratch: Path | None = None) -> Iterator[Usage]:
-    """Sample memory ten times a second, and the size of ``scratch`` every second."""
+def watched(
+    client: Client | None = None, scratch: Path | None = None, every: float = 0.1
+) -> Iterator[Usage]:
+    """Sample memory ``every`` so many seconds, and the size of ``scratch`` a tenth as often."""
     usage, done = Usage(), threading.Event()
     pids = set(client.run(os.getpid).values()) if client else set()
 
@@ -75,7 +82,7 @@ def watched(client: Client | None = None, scratch: Path | None = None) -> Iterat
                 if scratch and tick % 10 == 0:
                     size = sum(file.stat().st_size for file in scratch.rglob("*"))
                     usage.scratch = max(usage.scratch, size / 1e6)
-            if done.wait(0.1):
+            if done.wait(every):
                 return
 
     thread = threading.Thread(target=sample)
