@@ -13,7 +13,7 @@ from big_trcm.conditioning.known import Known
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim
-from big_trcm.data.results import Filled
+from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.survey import survey
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
@@ -34,12 +34,21 @@ class ConditionalMean(Filled):
         How the solver ended, in the worst block.
     n_passes : int
         Passes over the data or over the solver's vectors.
+
+    Examples
+    --------
+    >>> done = conditional_mean([[2.0, np.nan]], np.eye(1), [[1.0, 0.5], [0.5, 1.0]])
+    >>> done.converged, np.asarray(done)
+    (True, array([[2., 1.]]))
     """
 
     converged: bool
     n_iter: int
     relative_residual: float
     n_passes: int
+
+    def __repr__(self) -> str:
+        return self._summary(shape_text(self.filled.shape), f"n_iter={self.n_iter}")
 
 
 def conditional_mean(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
@@ -44,21 +44,30 @@ class CUR(Result):
         How the SVD behind the best core's choice ended. True and 0 for the cheap core.
     n_passes : int
         Passes over the data or its decoded copy.
+
+    Examples
+    --------
+    >>> cur(np.diag([8, 4, 1]), 2, 2)
+    CUR(2 rows and 2 columns, relative_error=0.111)
     """
 
-    c: Any = field(repr=False)
-    u: Any = field(repr=False)
-    r: Any = field(repr=False)
+    c: Any
+    u: Any
+    r: Any
     row_labels: pd.Index
     column_labels: pd.Index
-    row_positions: np.ndarray = field(repr=False)
-    column_positions: np.ndarray = field(repr=False)
+    row_positions: np.ndarray
+    column_positions: np.ndarray
     relative_error: float
     converged: bool
     n_iter: int
     n_passes: int
-    axes: tuple[int, ...] = field(repr=False)
-    template: Template = field(repr=False)
+    axes: tuple[int, ...]
+    template: Template
+
+    def __repr__(self) -> str:
+        chosen = f"{len(self.row_labels):,} rows and {len(self.column_labels):,} columns"
+        return self._summary(chosen, f"relative_error={self.relative_error:.3g}")
 
     def reconstruct(self, *, lazy: bool | None = None) -> Any:
         """``c @ u @ r`` with the input's shape, kind and labels.

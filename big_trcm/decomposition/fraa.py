@@ -3,16 +3,18 @@
 import math
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from big_trcm.data.delivery import deliver
+from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.data.results import Filled
+from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.survey import survey
 from big_trcm.decomposition.fraa_clusters import complete_clusters
 from big_trcm.decomposition.fraa_completion import RTOL, Settings, complete
@@ -41,25 +43,43 @@ class Completion(Filled):
         The cluster of each line of the longer side, or -1 for an empty one.
     validation_rmse : float or None
         The error on held-out cells, if anything was chosen on them.
+    validation_curve : pandas.DataFrame or None
+        That ``rmse`` for each rank that was tried, before any clustering.
     underdetermined_rows, underdetermined_columns : numpy.ndarray
         The positions of the lines with fewer observed cells than the rank.
     converged, n_iter
         How the slowest fit ended.
     n_passes : int
         Passes over the data, its decoded copy, or one cluster of it.
+
+    Examples
+    --------
+    >>> fraa([[1, 2, 3], [2, np.nan, 6], [3, 6, 9], [4, 8, 12]], rank=1)
+    Completion(4 × 3, rank=1)
     """
 
-    filled: Any = field(repr=False)
+    filled: Any
     rank: int
     n_clusters: int
     cluster_rank: int
-    clusters: np.ndarray | None = field(repr=False)
+    clusters: np.ndarray | None
     validation_rmse: float | None
     underdetermined_rows: np.ndarray
     underdetermined_columns: np.ndarray
     converged: bool
     n_iter: int
     n_passes: int
+    validation_curve: pd.DataFrame | None = None
+
+    def __repr__(self) -> str:
+        return self._summary(
+            shape_text(self.filled.shape),
+            f"rank={self.rank}",
+            f"{self.n_clusters} clusters of rank {self.cluster_rank}"
+            if self.n_clusters > 1
+            else None,
+            None if self.validation_rmse is None else f"validation_rmse={self.validation_rmse:.4g}",
+        )
 
 
 def fraa(
@@ -197,8 +217,9 @@ def _run(
         if rank is None or n_clusters is None:
             validation = Validation.of(engine, sample, settings)
             rank, n_clusters, inner, error = _choose(validation, rank, n_clusters)
+            curve = validation_curve("rank", validation.by_rank.items())
         else:
-            inner, error = rank, None
+            inner, error, curve = rank, None, None
         fits = [complete(engine, blocks, found, rank, settings)]
         labels, filled = None, fits[0].filled(blocks)
         if n_clusters > 1:
@@ -221,6 +242,7 @@ def _run(
         converged=slowest.converged,
         n_iter=slowest.n_iter,
         n_passes=engine.n_passes,
+        validation_curve=curve,
     ).read_from(data.sources)
 
 

@@ -42,6 +42,8 @@ class Validation:
     blocks: RowBlocks
     found: Survey
     settings: Settings
+    #: The error of each rank that was tried without clusters.
+    by_rank: dict[int, float] = field(default_factory=dict)
     _fits: dict[int, Fit] = field(default_factory=dict)
 
     @classmethod
@@ -72,7 +74,10 @@ class Validation:
             np.sum(((load(block) - self.truth[rows])[self.held[rows]] / fit.unit) ** 2, dtype=float)
             for rows, block in zip(filled.rows, filled.handles, strict=True)
         )
-        return float(np.sqrt(total / self.held.sum()) * fit.unit)
+        error = float(np.sqrt(total / self.held.sum()) * fit.unit)
+        if n_clusters == 1:
+            self.by_rank[rank] = error
+        return error
 
     def best_rank(self) -> int:
         return _search(self.error, min(self.truth.shape) - 1, self._exact)

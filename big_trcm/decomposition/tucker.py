@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from big_trcm.data.inputs import Labelled, as_labelled
-from big_trcm.data.results import Result
+from big_trcm.data.results import Result, shape_text
 from big_trcm.decomposition.hooi import Fit, fit_complete
 from big_trcm.decomposition.multilinear import expand
 from big_trcm.decomposition.sequential import first_axis, fit_sequentially
@@ -51,16 +51,29 @@ class Tucker(Result):
         Whether ``rtol`` was reached, and in how many iterations.
     n_passes : int
         Passes over the data or its decoded copy.
+
+    Examples
+    --------
+    >>> x = np.zeros((2, 3, 4))
+    >>> x[0, 0, 0], x[1, 1, 1] = 4, 3
+    >>> tucker(x, rank=1)
+    Tucker(2 × 3 × 4, rank=(1, 1, 1), relative_error=0.6)
     """
 
-    core: Any = field(repr=False)
-    factors: tuple[Any, ...] = field(repr=False)
+    core: Any
+    factors: tuple[Any, ...]
     rank: tuple[int, ...]
     relative_error: float
     converged: bool
     n_iter: int
     n_passes: int
-    template: Template = field(repr=False)
+    template: Template
+
+    def __repr__(self) -> str:
+        shape = shape_text(map(len, self.factors))
+        return self._summary(
+            shape, f"rank={self.rank}", f"relative_error={self.relative_error:.3g}"
+        )
 
     def reconstruct(self, index: Any = (), *, lazy: bool | None = None) -> Any:
         """The model's values, gaps included, with the input's kind and labels.

@@ -11,7 +11,7 @@ from big_trcm.conditioning.drawing import check_draws
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
-from big_trcm.data.results import Filled
+from big_trcm.data.results import Filled, shape_text
 from big_trcm.engine.passes import Engine
 from big_trcm.imputation.draws import calibrated_draws
 from big_trcm.imputation.merging import delivered
@@ -43,6 +43,12 @@ class Imputation(Filled):
         With ``std=True``, the standard error of each cell, in the form of ``filled``.
     draws : array or None
         With ``draws=n``, that many completions along a leading axis, ``draw``.
+
+    Examples
+    --------
+    >>> done = impute([[1, 2, 3], [2, None, 6], [None, None, None], [4, 8, 12]])
+    >>> done.n_filled, list(done.empty_rows)
+    (1, [2])
     """
 
     model: TRCM
@@ -52,9 +58,14 @@ class Imputation(Filled):
     draws: Any = None
 
     def __repr__(self) -> str:
-        return (
-            f"Imputation({self.n_filled:,} cells filled; {len(self.empty_rows):,} rows and "
-            f"{len(self.empty_columns):,} columns with no data left NaN; {self.model})"
+        empty = len(self.empty_rows), len(self.empty_columns)
+        left = "{:,} rows and {:,} columns with no data left NaN".format(*empty)
+        return self._summary(
+            shape_text(self.filled.shape),
+            f"{self.n_filled:,} cells filled",
+            left if any(empty) else None,
+            f"rows={self.model.rows!r}, columns={self.model.columns!r}",
+            f"validation_rmse={self.validation_rmse:.4g}",
         )
 
     @property

@@ -6,7 +6,16 @@ from numbers import Integral, Real
 
 
 class ConvergenceWarning(UserWarning):
-    """An iteration stopped before it reached ``rtol``."""
+    """An iteration stopped before it reached ``rtol``.
+
+    Examples
+    --------
+    >>> from big_trcm import fraa
+    >>> with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    ...     done = fraa([[1, 2, 3], [2, math.nan, 5], [3, 7, 9]], rank=1, max_iter=1)
+    >>> done.converged
+    False
+    """
 
 
 def check_stopping(rtol: float, max_iter: int) -> None:

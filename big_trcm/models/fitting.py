@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
+from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import Labelled
 from big_trcm.engine.blocks import take_rows
 from big_trcm.engine.layout import Layout
@@ -66,6 +68,13 @@ class Fit:
     @property
     def validation_rmse(self) -> float:
         return self.choice.validation_rmse
+
+    @property
+    def validation_curve(self) -> pd.DataFrame | None:
+        """Round 0 is the marginal model's fill."""
+        winner = self.choice.winner
+        name, first = ("round", 0) if winner.rounds else ("iteration", 1)
+        return validation_curve(name, enumerate(winner.curve, first))
 
 
 def fit(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import Labelled
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.decomposition.template import Template
@@ -47,6 +48,7 @@ def model_of(
         order=order_of(rows, columns),
         new_rows=rows.new,
         new_columns=columns.new,
+        validation_curve=fitted.validation_curve,
         **settings,
     )
     return model.read_from(x.sources)
@@ -75,6 +77,7 @@ def model_of_ratings(
         n_iter=fitted.n_iter,
         n_passes=engine.n_passes,
         predictor=fitted.predictor,
+        validation_curve=validation_curve("iteration", enumerate(fitted.errors, 1)),
     )
     return model.read_from(ratings.sources)
 

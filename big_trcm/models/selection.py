@@ -55,6 +55,8 @@ class Trial:
     rounds: tuple[Settings, ...] = ()
     #: The marginal model's way here: each setting that it passed through, and for how many steps.
     legs: tuple[tuple[Settings, int], ...] = ()
+    #: The held-out error in the data's units, after each step that led here.
+    curve: tuple[float, ...] = ()
 
     @property
     def n_iter(self) -> int:
@@ -163,12 +165,12 @@ class Search:
         """
         share_missing = self.patches.share_missing
         patience = 1 + int(4 * share_missing)
-        best, state, idle = None, start.state, 0
+        best, trial, state, idle = None, start, start.state, 0
         for turn in range(_MOST_ITERATIONS):
             push = patchwise.momentum(turn, share_missing)
             state = patchwise.estimate(self.engine, self.patches, state, settings, push)
             state = self._fill(state, settings)
-            trial = self._trial(settings, state)
+            trial = self._trial(settings, state, trial.curve)
             if best is None or trial.beats(best, _LEAST_GAIN):
                 best, idle = trial, 0
             elif (idle := idle + 1) >= patience:
@@ -177,14 +179,16 @@ class Search:
 
     def _round(self, start: Trial, settings: Settings) -> Trial:
         state = patchwise.estimate(self.engine, self.patches, start.state, settings)
-        return self._trial(settings, self._fill(state, settings), (*start.rounds, settings))
+        trial = self._trial(settings, self._fill(state, settings), start.curve)
+        return replace(trial, rounds=(*start.rounds, settings))
 
     def _fill(self, state: State, settings: Settings) -> State:
         self.steps.append(settings)
         return patchwise.fill(self.engine, self.patches, state, settings, ROUND_RTOL)
 
-    def _trial(self, settings: Settings, state: State, rounds: tuple[Settings, ...] = ()) -> Trial:
-        return Trial(settings, state, self.sample.error(state), rounds)
+    def _trial(self, settings: Settings, state: State, before: tuple[float, ...] = ()) -> Trial:
+        curve = (*before, self.sample.rmse(state))
+        return Trial(settings, state, self.sample.error(state), curve=curve)
 
     def _line_search(
         self, run: Callable[[Trial, Settings], Trial], best: Trial, name: str

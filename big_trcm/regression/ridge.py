@@ -37,6 +37,11 @@ class RidgePath(Path):
         The deviance is the residual sum of squares, and ``df`` the trace of the hat matrix.
     cv : pandas.DataFrame
         ``gamma``, the leave-one-out mean squared error as ``deviance``, and its ``std_error``.
+
+    Examples
+    --------
+    >>> ridge_path([[1, 1], [1, -1], [-1, 1], [-1, -1]], [9, 7, 3, 1], gamma=[1, 3])
+    RidgePath(2 penalties from gamma=3 to 1, 2 predictors)
     """
 
     s: np.ndarray

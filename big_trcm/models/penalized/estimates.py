@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
-from big_trcm.data.holdout import hold_out
+from big_trcm.data.holdout import hold_out, validation_curve
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
 from big_trcm.models.error_bars.calibration import calibrate, standard_errors
@@ -45,6 +46,11 @@ class Maximum:
         settled = replace(recipe, structures=chosen, penalty=chosen[0].penalty)
         rmse = matrix.rmse(plan.window, plan.trial.misses)
         return cls(matrix, settled, found, rmse, plan, maximizer)
+
+    def validation_curve(self) -> pd.DataFrame | None:
+        window, tried = self.plan.window, self.plan.trial.tried
+        points = ((penalty, self.matrix.rmse(window, misses)) for penalty, misses in tried)
+        return validation_curve("penalty", points)
 
     def fills(self) -> RowBlocks:
         problem = self.matrix.problem

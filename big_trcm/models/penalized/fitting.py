@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from big_trcm.data.inputs import Labelled
 from big_trcm.data.ordering import checked_runs
@@ -50,6 +51,10 @@ class PenalizedFit:
     @property
     def validation_rmse(self) -> float:
         return self.estimate.validation_rmse
+
+    @property
+    def validation_curve(self) -> pd.DataFrame | None:
+        return self.estimate.validation_curve() if isinstance(self.estimate, Maximum) else None
 
     def sides(self, layout: Layout) -> tuple[Side, Side]:
         """The side of the data's rows, then that of its columns."""

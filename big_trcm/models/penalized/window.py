@@ -42,6 +42,8 @@ class Trial:
     found: Parameters
     #: The held-out cells' values, less their fills.
     misses: np.ndarray
+    #: Each penalty that was tried, with its misses.
+    tried: tuple[tuple[float, np.ndarray], ...] = ()
 
     @property
     def error(self) -> float:
@@ -108,11 +110,14 @@ class Window:
         shrink = _noise(structures, self.values.shape) / _noise(structures, self.whole_shape)
         own_unit = _unit(structures, self.values.shape)
         whole_unit = _unit(structures, self.whole_shape) / shrink
+        tried: list[tuple[float, np.ndarray]] = []
 
         def attempt(strength: float, start: Parameters | None) -> Trial:
             found = fit(self._cut(_with_penalty(structures, strength * own_unit)), start)
             misses = self.truth - self.filled(found)[self.held]
-            return Trial(_with_penalty(structures, penalty or strength * whole_unit), found, misses)
+            whole = penalty or strength * whole_unit
+            tried.append((whole, misses))
+            return Trial(_with_penalty(structures, whole), found, misses)
 
         if penalty is not None:
             return attempt(penalty / whole_unit, None)
@@ -129,7 +134,7 @@ class Window:
             if n_steps == _MOST_STEPS or (factor < 1 and _is_saturated(best.found.factors)):
                 break
             trial = attempt(strength * factor ** (n_steps + 1), best.found)
-        return best
+        return replace(best, tried=tuple(tried))
 
     def _cut(self, structures: tuple[Structure, ...]) -> tuple[Structure, ...]:
         """The structures of the window's lines: an autoregression restarts at every jump."""

@@ -48,6 +48,8 @@ class RatingsFit:
     validation_rmse: float
     n_iter: int
     shortfall: float | None
+    #: The error on the probe after each iteration.
+    errors: tuple[float, ...]
 
 
 def fit_ratings(
@@ -73,24 +75,26 @@ def fit_ratings(
         wanted = np.bincount(probe.long, minlength=len(tiling.counts[0])) > 0
         among_wanted = (np.cumsum(wanted) - 1)[probe.long]
         raw, change, n_iter = np.zeros(len(probe.values)), math.inf, 1
-        calibration, error = Calibration.none(), math.nan
+        calibration, errors = Calibration.none(), []
         while n_iter < max_iter and change > rtol:
             state, long, short = iterate(engine, tiling, start, state, wanted, False, peak_bytes)
             pairs = long[among_wanted], short[probe.short]
             previous, raw = raw, expected(pairs[0].means, pairs[1].means)
             if n_iter >= _LEAST_ITERATIONS:
                 change = _rms(raw - previous) / max(_rms(raw - probe.values), state.noise**0.5)
+            if len(raw) >= _LEAST_PROBE:
+                # Taken before calibration, which has seen these ratings.
+                errors.append(tiling.units.scale * _rms(raw - probe.values))
             n_iter += 1
-        if n_iter > 1 and len(raw) >= _LEAST_PROBE:
+        if errors:
             calibration = Calibration.learned(raw, variance(*pairs), probe.values)
-            # Taken before calibration, which has seen these ratings.
-            error = tiling.units.scale * _rms(raw - probe.values)
 
         everything = np.ones_like(wanted)
         state, long, short = iterate(engine, tiling, start, state, everything, True, peak_bytes)
         long, short = long.with_newcomer(tiling.counts[0]), short.with_newcomer(tiling.counts[1])
         predictor = _predictor(ratings, tiling, start, state, (long, short), calibration)
-    return RatingsFit(predictor, error, n_iter, change if change > rtol else None)
+    error = errors[-1] if errors else math.nan
+    return RatingsFit(predictor, error, n_iter, change if change > rtol else None, tuple(errors))
 
 
 def _chosen_rank(rank: Any, n_lines: int) -> int:
