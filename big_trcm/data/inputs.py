@@ -12,6 +12,7 @@ import scipy.sparse
 import xarray as xr
 import zarr
 
+from big_trcm.data.access import check_input
 from big_trcm.data.conventions import PACKING, STALE, choose_variable, decode_values
 from big_trcm.data.labelled import (
     Labelled,
@@ -157,6 +158,7 @@ def _checked_values(x: Any) -> Values:
             f"The data holds {what} (dtype {x.dtype}), but real numbers are needed. {remedy}"
         )
     if isinstance(x, da.Array):
+        check_input(x)
         return plain_blocks(x, working_dtype(x.dtype))
     if scipy.sparse.issparse(x):
         return dense_blocks(x)

@@ -31,11 +31,12 @@ def sources_of(array: Any) -> tuple[str, ...]:
     """
     if not isinstance(array, da.Array):
         return ()
-    locations = (locate(source.store) for source in _zarr_arrays(array))
+    locations = (locate(source.store) for source in zarr_arrays(array))
     return tuple(dict.fromkeys(filter(None, locations)))
 
 
-def _zarr_arrays(array: da.Array) -> Iterator[zarr.Array]:
+def zarr_arrays(array: da.Array) -> Iterator[zarr.Array]:
+    """Yield the Zarr arrays that a Dask array is seen to read."""
     # `from_array`, which Dask's and xarray's openers end in, gives its source a layer of its own,
     # or with `inline_array` makes it an argument of every task.
     for name, layer in array.dask.layers.items():

@@ -12,7 +12,7 @@ import zarr
 from xarray.backends import list_engines
 from zarr.abc.store import Store
 from zarr.errors import ContainsArrayError, GroupNotFoundError
-from zarr.storage import LocalStore
+from zarr.storage import FsspecStore, LocalStore
 
 from big_trcm.data.conventions import choose_variable, decode_labels, decode_values, named_by
 from big_trcm.data.lazy import chunked
@@ -72,7 +72,7 @@ def open_array(
     """
     if isinstance(source, zarr.Array | zarr.Group):
         if not isinstance(source.store, LocalStore):
-            return _open_zarr(source.store, source.path, variable, missing_value)
+            return _open_zarr(*_within_our_group(source), variable, missing_value)
         source = source.store.root / source.path
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -98,6 +98,18 @@ def _zarr_root(location: str, options: StorageOptions) -> tuple[str, str]:
         if isinstance(node, zarr.Array):
             return parent, name
     return location, ""
+
+
+def _within_our_group(node: zarr.Array | zarr.Group) -> tuple[Store, str]:
+    """Do the same for an array of ours that was opened by its own URL."""
+    store = node.store
+    if isinstance(node, zarr.Array) and isinstance(store, FsspecStore) and not node.path:
+        parent, _, name = store.path.rstrip("/").rpartition("/")
+        above = FsspecStore(store.fs, read_only=True, path=parent)
+        with suppress(OSError, ValueError):  # The right to read may end at the array.
+            if parent and read_record(zarr.open_group(above, mode="r")):
+                return above, name
+    return store, node.path
 
 
 def _open_zarr(
@@ -162,25 +174,26 @@ def _open_netcdf(
     location: str, options: StorageOptions, variable: Hashable | None, missing_value: float | None
 ) -> xr.DataArray:
     fs, path = locations.filesystem(location, options)
+    where = locations.shown(location)
     if not fs.exists(path):
         raise FileNotFoundError(
-            f"There is no file or Zarr store at {location}. Check the spelling"
+            f"There is no file or Zarr store at {where}. Check the spelling"
             + (" and `storage_options`." if locations.is_url(location) else ".")
         )
     start = fs.cat_file(path, start=0, end=4) if fs.isfile(path) else b""
     if not start.startswith((b"CDF", b"\x89HDF")):
         raise ValueError(
-            f"{location} is neither a Zarr store nor a NetCDF file. Read other formats with "
+            f"{where} is neither a Zarr store nor a NetCDF file. Read other formats with "
             "pandas, numpy or xarray, and pass the result."
         )
     if start.startswith(b"\x89HDF") and not {"h5netcdf", "netcdf4"} & set(list_engines()):
-        raise ImportError(f"{location} is a NetCDF 4 file. Run `pip install 'big_trcm[netcdf]'`.")
+        raise ImportError(f"{where} is a NetCDF 4 file. Run `pip install 'big_trcm[netcdf]'`.")
     group = None
     if isinstance(variable, str) and "/" in variable:
         group, _, variable = variable.rpartition("/")
     file = fs.open(path) if locations.is_url(location) else location
     dataset = xr.open_dataset(file, group=group, decode_cf=False, cache=False)
-    name = choose_variable(dataset.variables, variable, location)
+    name = choose_variable(dataset.variables, variable, where)
     return _assemble(dataset.variables, name, missing_value)
 
 

@@ -7,10 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf, defer, load
+from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf, defer, load, load_each
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.shuffles import Cuts, count_reads, stages
 
 T = TypeVar("T")
+
+# In an object store, a block of more pieces is put together once rather than in every pass.
+_FEW_READS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +74,7 @@ class Tiles:
     rows: Sequence[np.ndarray]
     columns: Sequence[np.ndarray]
     handles: Sequence[Sequence[Handle]]
+    shelves: tuple[Shelf, ...] = ()
 
 
 def split_rows(rows: np.ndarray, most: int) -> list[np.ndarray]:
@@ -111,16 +116,34 @@ def regroup(
     groups: Sequence[np.ndarray],
     *,
     shelf: Shelf | None = None,
+    read_once: bool = False,
 ) -> RowBlocks:
     """Rechunk or permute: make a block of each of the disjoint ``groups`` of row numbers.
 
     Each tile is read once and shelved with its rows sorted by group, so that a new block is one
-    run of bytes from each tile that it meets. Rows in no group are dropped.
+    run of bytes from each tile that it meets. Rows in no group are dropped. In an object store
+    each run is a request, so there a thorough shuffle goes by stages and ends in whole blocks,
+    unless they will be ``read_once``.
     """
     tiles = source if isinstance(source, Tiles) else _as_tiles(source)
-    n_rows, n_columns = tiles.shape
+    nbytes = sum(map(len, groups)) * tiles.shape[1] * tiles.dtype.itemsize
+    by_request = shelf is None and engine.scratch.is_remote and not engine.fits(nbytes)
+    if by_request:
+        for cuts in stages(tiles.rows, len(tiles.columns), groups, tiles.shape[0]):
+            tiles = _recut(engine, tiles, cuts, engine.shelf(nbytes))
+    whole = _recut(engine, tiles, Cuts(groups, len(tiles.columns)), shelf or engine.shelf(nbytes))
+    handles = [handle for (handle,) in whole.handles]
+    blocks = RowBlocks(tiles.shape, tiles.dtype, groups, handles, whole.shelves)
+    if by_request and not read_once:
+        n_reads = count_reads(tiles.rows, len(tiles.columns), groups, tiles.shape[0])
+        return cache(engine, blocks) if n_reads > _FEW_READS * len(groups) else blocks
+    return blocks
+
+
+def _recut(engine: Engine, tiles: Tiles, cuts: Cuts, shelf: Shelf) -> Tiles:
+    """Shelve the tiles in one pass, and describe the new ones as runs of those."""
+    groups, n_rows = cuts.bands, tiles.shape[0]
     edges = np.cumsum([0, *map(len, groups)])
-    shelf = shelf or engine.shelf(int(edges[-1]) * n_columns * tiles.dtype.itemsize)
     place = np.full(n_rows, -1, index_dtype(n_rows))
     place[np.concatenate(groups)] = np.arange(edges[-1])
 
@@ -139,25 +162,35 @@ def regroup(
 
     runs: list[list[tuple[int, int, int]]] = [[] for _ in groups]
     for band_index, band_places in enumerate(places):
-        cuts = np.searchsorted(band_places, edges)
-        for group in np.flatnonzero(np.diff(cuts)):
-            runs[group].append((band_index, cuts[group], cuts[group + 1]))
-    columns = [_as_slice(part) for part in tiles.columns]
+        ends = np.searchsorted(band_places, edges)
+        for group in np.flatnonzero(np.diff(ends)):
+            runs[group].append((band_index, ends[group], ends[group + 1]))
+    batches = [slice(start, start + cuts.joined) for start in range(0, width, cuts.joined)]
+    columns = [np.sort(np.concatenate(tiles.columns[batch])) for batch in batches]
+    sides = [
+        (
+            len(joined),
+            [band[batch] for band in bands],
+            [_as_slice(np.searchsorted(joined, part)) for part in tiles.columns[batch]],
+        )
+        for batch, joined in zip(batches, columns, strict=True)
+    ]
     handles = []
     for rows, start, group_runs in zip(groups, edges, runs, strict=False):
         within = [
             places[band][first:last] - place.dtype.type(start) for band, first, last in group_runs
         ]
-        args = (
-            (len(rows), n_columns),
-            tiles.dtype,
-            [bands[band] for band, _, _ in group_runs],
-            np.array(group_runs, dtype=place.dtype).reshape(-1, 3)[:, 1:],
-            np.concatenate(within or [place[:0]]),
-            columns,
+        spans = np.array(group_runs, dtype=place.dtype).reshape(-1, 3)[:, 1:]
+        shared = (tiles.dtype, spans, np.concatenate(within or [place[:0]]))
+        handles.append(
+            [
+                Deferred(
+                    _assemble, ((len(rows), n), *shared, [of[at] for at, *_ in group_runs], to)
+                )
+                for n, of, to in sides
+            ]
         )
-        handles.append(Deferred(_assemble, args))
-    return RowBlocks(tiles.shape, tiles.dtype, groups, handles, (shelf,))
+    return Tiles(tiles.shape, tiles.dtype, groups, columns, handles, (shelf,))
 
 
 def _as_tiles(blocks: RowBlocks) -> Tiles:
@@ -177,18 +210,18 @@ def _keep(tile: np.ndarray, shelf: Shelf, order: np.ndarray | None) -> Kept:
 def _assemble(
     shape: tuple[int, int],
     dtype: np.dtype,
-    bands: list[list[Kept]],
     runs: np.ndarray,
     positions: np.ndarray,
+    bands: list[list[Kept]],
     columns: list[slice | np.ndarray],
 ) -> np.ndarray:
     block = np.empty(shape, dtype) if len(positions) == shape[0] else np.full(shape, np.nan, dtype)
-    done = 0
+    pieces, targets, done = [], [], 0
     for band, (first, last) in zip(bands, runs.tolist(), strict=True):
         rows = positions[done : done + last - first]
         done += last - first
-        for piece, part in zip(band, columns, strict=True):
-            block[rows if isinstance(part, slice) else rows[:, None], part] = load(
-                piece[first:last]
-            )
+        pieces += [piece[first:last] for piece in band]
+        targets += [(rows if isinstance(part, slice) else rows[:, None], part) for part in columns]
+    for piece, target in zip(load_each(pieces), targets, strict=True):
+        block[target] = piece
     return block

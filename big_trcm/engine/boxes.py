@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
+from big_trcm.engine.layout import check_chunks
 from big_trcm.engine.memory import MemoryPlan
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.reading import read_box, stored_source
@@ -86,6 +87,7 @@ def box_spans(plan: MemoryPlan, values: np.ndarray | da.Array) -> list[list[slic
     cells = plan.block_bytes // 8
     if isinstance(values, np.ndarray):
         return _slabs(values, cells, plan.threads * plan.workers)
+    check_chunks(plan, values, values.dtype)
     return _merged(values.chunks, cells)
 
 

@@ -5,9 +5,9 @@ import threading
 import uuid
 import warnings
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,15 +20,18 @@ from dask.task_spec import DataNode, Task, TaskRef
 from big_trcm.engine.allocator import return_freed_memory, reused_memory
 from big_trcm.engine.handles import load
 from big_trcm.engine.threads import serial_blas
+from big_trcm.engine.workers import wait_until_stopped
 
 T = TypeVar("T")
 Arguments = tuple[Any, ...]
 Graph = tuple[HighLevelGraph, list[Any]]
+Run = Generator[Sequence[Any], None, None]
 
 FAN_IN = 4
 
 
-@dataclass(frozen=True, eq=False)
+# Dask logs the repr of a task that fails, and arguments may hold credentials.
+@dataclass(frozen=True, eq=False, repr=False)
 class _Call:
     """A kernel with the arguments that are one task's own. The graph supplies the rest."""
 
@@ -109,7 +112,7 @@ def tree(values: Iterable[T], join: Callable[..., T]) -> T:
     return rest[0]
 
 
-def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Iterator[Sequence[Any]]:
+def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Run:
     with ThreadPoolExecutor(slots) as pool:
         for graph, outputs in graphs:
             with serial_blas():
@@ -117,7 +120,7 @@ def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Iterator[Sequence[Any
             yield results
 
 
-def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Iterator[Sequence[Any]]:
+def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Run:
     # The next wave is queued while this one runs, so that no worker waits for the slowest.
     running: deque[list[distributed.Future]] = deque()
     try:
@@ -128,12 +131,22 @@ def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Itera
                 running.append(client.get(graph, outputs, sync=False))
             if len(running) > 1:
                 return_freed_memory()  # Each wave leaves its pickled arguments and results.
-                yield client.gather(running.popleft())
+                yield _gather_first(client, running)
         while running:
-            yield client.gather(running.popleft())
+            yield _gather_first(client, running)
     finally:
-        for futures in running:
-            client.cancel(futures)
+        if unfinished := [future for wave in running for future in wave]:
+            # Tasks that went on writing would undo the clean-up that follows.
+            with suppress(OSError, RuntimeError):  # The cluster itself may be what failed.
+                client.cancel(unfinished)
+                wait_until_stopped(client, {future.key[0] for future in unfinished})
+
+
+def _gather_first(client: distributed.Client, running: deque[list[distributed.Future]]) -> Any:
+    """The results of the oldest wave, which stays in the queue if they do not come."""
+    results = client.gather(running[0])
+    running.popleft()
+    return results
 
 
 @contextmanager

@@ -95,7 +95,7 @@ def block_heights(plan: MemoryPlan, n_columns: int, dtype: np.dtype) -> tuple[in
 
 def tile_edges(plan: MemoryPlan, values: da.Array, layout: Layout, dtype: np.dtype) -> Edges:
     """Where `tiles_of_lazy` cuts each axis. Refuses chunks that are too large to read."""
-    _check_chunks(plan, values, dtype)
+    check_chunks(plan, values, dtype)
     edges = [np.unique(np.cumsum([0, *sizes])) for sizes in values.chunks]
     return _merge(edges, layout.row_axes + layout.column_axes, plan.block_bytes // dtype.itemsize)
 
@@ -135,7 +135,8 @@ def to_lazy(
     """The blocks as a Dask array with regular chunks, which keeps its own scratch alive."""
     edges = _whole_row_edges(layout, engine.plan.block_bytes // blocks.dtype.itemsize)
     cuts = _cuts(edges, layout.row_axes)
-    boxes = regroup(engine, blocks, [_numbers(cut, layout.row_shape) for cut in cuts])
+    groups = [_numbers(cut, layout.row_shape) for cut in cuts]
+    boxes = regroup(engine, blocks, groups, read_once=not for_user)
     name = f"blocks-{uuid.uuid4().hex}"
     anchor = Anchor(boxes.shelves, engine.client if for_user else None)
     graph: dict[Any, Any] = {anchor.key: DataNode(anchor.key, anchor)}
@@ -169,7 +170,8 @@ def blocks_of_numpy(
     return RowBlocks(layout.matrix_shape, dtype, rows, handles, (shelf,))
 
 
-def _check_chunks(plan: MemoryPlan, values: da.Array, dtype: np.dtype) -> None:
+def check_chunks(plan: MemoryPlan, values: da.Array, dtype: np.dtype) -> None:
+    """Refuse chunks that are too large to decode."""
     needed = 3 * int(math.prod(values.chunksize)) * dtype.itemsize
     if needed > plan.budget:
         raise MemoryBudgetError(

@@ -2,17 +2,13 @@
 
 import copy
 import functools
-import os
-import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Self, TypeVar
 
 import dask
-import distributed
 from dask.utils import format_bytes
 from tqdm.auto import tqdm
 
@@ -20,6 +16,9 @@ from big_trcm.engine import graphs
 from big_trcm.engine.graphs import Arguments
 from big_trcm.engine.handles import Shelf, load
 from big_trcm.engine.memory import plan_memory
+from big_trcm.engine.workers import active_client, check_writable
+from big_trcm.storage.locations import Location
+from big_trcm.storage.media import medium_at
 from big_trcm.storage.scratch import ScratchDirectory
 
 T = TypeVar("T")
@@ -36,8 +35,8 @@ class Engine:
     ----------
     memory : int or str, optional
         The working budget of each worker.
-    scratch : path, optional
-        The directory in which to make scratch space. Every worker must see it.
+    scratch : path or URL, optional
+        The directory or object store in which to make scratch space. Every worker must see it.
     progress : bool, optional
         Whether to show a bar. By default one appears on a terminal when a pass is slow.
     """
@@ -45,24 +44,36 @@ class Engine:
     def __init__(
         self,
         memory: int | str | None = None,
-        scratch: str | os.PathLike[str] | None = None,
+        scratch: Location | None = None,
         progress: bool | None = None,
     ) -> None:
-        self.client = _active_client()
+        self.client = active_client()
         self.plan = plan_memory(memory, self.client)
         self.n_passes = 0
         self._progress = progress
-        self._scratch = _check_scratch(scratch)
-        self._scratch_is_shared = False
+        default = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+        self.scratch = medium_at(default if scratch is None else scratch)
+        self._scratch_was_given = scratch is not None
+        self._scratch_is_shared = not (self.client or self.scratch.is_remote)
+        self._has_started = False
+        self._runs: weakref.WeakSet[Generator] = weakref.WeakSet()
         self._directories: weakref.WeakSet[ScratchDirectory] = weakref.WeakSet()
         self._cached: weakref.WeakKeyDictionary[Shelf, int] = weakref.WeakKeyDictionary()
 
     def __enter__(self) -> Self:
+        self._has_started = True
+        if self._scratch_was_given:
+            self._check_scratch_is_shared()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is not None:
-            for directory in self._directories:
+        if error is None:
+            return
+        try:
+            for run in list(self._runs):
+                run.close()  # Waits for the tasks that have started.
+        finally:
+            for directory in list(self._directories):
                 directory.remove()
 
     def on_driver(self) -> Self:
@@ -87,25 +98,28 @@ class Engine:
     def scratch_shelf(self, nbytes: int) -> Shelf:
         """Room in scratch, once it is known to exist and to be visible to every worker."""
         self.check_scratch(nbytes)
-        directory = ScratchDirectory(self._scratch)
+        self._check_scratch_is_shared()
+        directory = ScratchDirectory(self.scratch)
         self._directories.add(directory)
-        if self.client and not self._scratch_is_shared:
-            self._scratch_is_shared = all(self.client.run(os.path.isdir, directory.path).values())
-        if self.client and not self._scratch_is_shared:
-            raise OSError(
-                f"Some workers cannot see the scratch directory {self._scratch}. "
-                "Pass scratch= a directory that they share with this process."
-            )
         return Shelf(directory)
 
     def check_scratch(self, nbytes: int) -> None:
         """Refuse a job whose intermediate arrays fit neither in memory nor in scratch."""
-        free = shutil.disk_usage(self._scratch).free
-        if nbytes > free and not self.fits(nbytes):
+        if self.fits(nbytes):
+            return
+        if nbytes > (free := self.scratch.free_bytes()):
             raise OSError(
                 f"This job needs about {format_bytes(nbytes)} of scratch space, but "
-                f"{self._scratch} has {format_bytes(free)} free. Pass scratch= a larger disk."
+                f"{self.scratch.location} has {format_bytes(int(free))} free. Pass scratch= a "
+                "larger disk, or an object store."
             )
+        if self._has_started:  # A job that is only being planned writes nothing.
+            self._check_scratch_is_shared()
+
+    def _check_scratch_is_shared(self) -> None:
+        if not self._scratch_is_shared:
+            check_writable(self.client, self.scratch.location, None, "as scratch=")
+            self._scratch_is_shared = True
 
     def map(
         self,
@@ -162,8 +176,11 @@ class Engine:
         gate = slots if self.client else None
         built = (graphs.build(kernel, wave, combine, gate) for wave in waves)
         if self.client:
-            return self._report(label, waves, graphs.run_on_cluster(self.client, built))
-        return self._report(label, waves, graphs.run_on_threads(slots, built))
+            run = graphs.run_on_cluster(self.client, built)
+        else:
+            run = graphs.run_on_threads(slots, built)
+        self._runs.add(run)
+        return self._report(label, waves, run)
 
     def _report(
         self, label: str, waves: list[Sequence[Arguments]], results: Iterator[Sequence[T]]
@@ -172,20 +189,3 @@ class Engine:
             for wave, finished in zip(waves, results, strict=True):
                 bar.update(len(wave))
                 yield from finished
-
-
-def _active_client() -> distributed.Client | None:
-    try:
-        return distributed.default_client()
-    except ValueError:
-        return None
-
-
-def _check_scratch(scratch: str | os.PathLike[str] | None) -> Path:
-    if scratch is None:
-        return Path(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
-    path = Path(scratch).expanduser().resolve()
-    if "://" in str(scratch) or (path.exists() and not path.is_dir()):
-        raise NotADirectoryError(f"scratch={scratch!r} must be a directory on a mounted disk.")
-    path.mkdir(parents=True, exist_ok=True)
-    return path

@@ -1,7 +1,9 @@
 """Reading stored chunks inside the task that needs them, with as few copies as possible."""
 
 import itertools
+import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,13 @@ import numcodecs
 import numpy as np
 import zarr
 from xarray.core.indexing import ImplicitToExplicitIndexingAdapter
-from zarr.codecs import BytesCodec, ZstdCodec
+from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ZstdCodec
 from zarr.storage import LocalStore
 
-_SMALLEST_CHUNK = 2**18
+from big_trcm.storage.record import check_in_sight
+
+_SMALL_CHUNK = 2**18
+_CODECS = {ZstdCodec: numcodecs.Zstd, BloscCodec: numcodecs.Blosc, GzipCodec: numcodecs.GZip}
 
 
 def stored_source(values: da.Array) -> Any:
@@ -31,38 +36,71 @@ def stored_source(values: da.Array) -> Any:
 
 
 def read_box(source: Any, box: tuple[Any, ...]) -> np.ndarray:
-    """``source[box]``. Whole zstd chunks on a local disk are decoded straight into the result.
+    """``source[box]``. Whole chunks on a local disk are decoded here, if they are small or zstd.
 
-    That takes half the time of Zarr's pipeline, which copies each chunk twice.
+    Zarr's pipeline copies each chunk twice, and spends longer on a small one than on reading it.
     """
-    if isinstance(source, zarr.Array) and _is_local_zstd(source):
-        # Zarr deals with absent chunks, and gives its own account of broken ones.
-        with suppress(OSError, RuntimeError, ValueError):
-            return _decode_box(source, box)
+    if isinstance(source, zarr.Array) and type(source.store) is LocalStore:
+        if not Path(source.store.root, source.path).is_dir():  # as on a worker that joined late
+            check_in_sight(source)
+        if source.ndim and (decode := _box_decoder(source)):
+            # Zarr deals with any other box, and gives its own account of broken chunks.
+            with suppress(OSError, RuntimeError, ValueError):
+                return decode(source, _spans(source, box))
     return np.asarray(source[box])
 
 
-def _is_local_zstd(array: zarr.Array) -> bool:
-    if type(array.store) is not LocalStore or array.shards or array.filters:
-        return False
-    if array.dtype.kind not in "iuf" or not array.dtype.isnative:
-        return False
-    if np.prod(array.chunks) * array.dtype.itemsize < _SMALLEST_CHUNK:
-        return False
-    codecs = [type(codec) for codec in array.compressors]
+def _box_decoder(array: zarr.Array) -> Callable[[zarr.Array, list[range]], np.ndarray] | None:
+    if array.shards or array.filters or array.dtype.kind not in "iuf" or not array.dtype.isnative:
+        return None
     if array.metadata.zarr_format == 2:
-        return codecs == [numcodecs.Zstd] and array.metadata.order == "C"
-    native = array.serializer == BytesCodec() or array.dtype.itemsize == 1
-    return codecs == [ZstdCodec] and isinstance(array.serializer, BytesCodec) and native
+        is_plain = array.metadata.order == "C"
+    else:
+        native = array.serializer == BytesCodec() or array.dtype.itemsize == 1
+        is_plain = isinstance(array.serializer, BytesCodec) and native
+    codecs = _codecs(array)
+    if not is_plain or codecs not in [[], *([codec] for codec in _CODECS.values())]:
+        return None
+    if math.prod(array.chunks) * array.dtype.itemsize < _SMALL_CHUNK:
+        return _decode_small_chunks
+    return _decode_large_chunks if codecs == [numcodecs.Zstd] else None
 
 
-def _decode_box(array: zarr.Array, box: tuple[Any, ...]) -> np.ndarray:
+def _codecs(array: zarr.Array) -> list[type]:
+    return [_CODECS.get(type(codec), type(codec)) for codec in array.compressors]
+
+
+def _spans(array: zarr.Array, box: tuple[Any, ...]) -> list[range]:
     spans = []
     for part, length, size in zip(box, array.shape, array.chunks, strict=True):
         span = range(length)[part]
         if not (isinstance(span, range) and span and span.step == 1 and span.start % size == 0):
             raise ValueError("The box does not start at a chunk.")
         spans.append(span)
+    return spans
+
+
+def _decode_small_chunks(array: Any, spans: list[range]) -> np.ndarray:
+    """Lay the chunks end to end, and put their cells in order in one step."""
+    sizes = array.chunks
+    grid = [range(at.start // n, -(-at.stop // n)) for at, n in zip(spans, sizes, strict=True)]
+    chunks = np.full((math.prod(map(len, grid)), *sizes), array.fill_value or 0, array.dtype)
+    decode = next((codec().decode for codec in _codecs(array)), bytes)
+    folder, key_of = Path(array.store.root, array.path), array.metadata.encode_chunk_key
+    for position, chunk in zip(itertools.product(*grid), chunks, strict=True):
+        try:
+            with open(f"{folder}/{key_of(position)}", "rb", buffering=0) as file:  # noqa: PTH123
+                chunk.data.cast("B")[:] = decode(file.read())  # refuses any other length
+        except FileNotFoundError:
+            continue
+    interleaved = np.arange(2 * len(sizes)).reshape(2, -1).T.ravel()
+    cells = chunks.reshape(*map(len, grid), *sizes).transpose(interleaved)
+    padded = cells.reshape([len(along) * n for along, n in zip(grid, sizes, strict=True)])
+    return np.ascontiguousarray(padded[tuple(slice(len(span)) for span in spans)])
+
+
+def _decode_large_chunks(array: zarr.Array, spans: list[range]) -> np.ndarray:
+    """Decode straight into the result."""
     values = np.empty([len(span) for span in spans], array.dtype)
     starts = (range(0, len(span), size) for span, size in zip(spans, array.chunks, strict=True))
     for corner in itertools.product(*starts):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from big_trcm.engine.blocks import RowBlocks
-from big_trcm.engine.handles import Deferred, Kept, Shelf, load
+from big_trcm.engine.handles import Deferred, Kept, Shelf, load_each
 from big_trcm.engine.passes import Engine
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -75,10 +75,11 @@ def _on_strip(
     shelf: Shelf,
 ) -> Kept:
     strip = np.zeros((n_rows, last - first), runs[0].dtype)
-    for run, rows in zip(runs, groups, strict=True):
-        strip[rows] = load(run[first * len(rows) : last * len(rows)]).reshape(-1, last - first)
+    pieces = [run[first * len(at) : last * len(at)] for run, at in zip(runs, groups, strict=True)]
+    for piece, rows in zip(load_each(pieces), groups, strict=True):
+        strip[rows] = piece.reshape(-1, last - first)
     return shelf.put(on_columns(strip)[np.concatenate(groups)])
 
 
 def _join(strips: list[Kept], first: int, last: int) -> np.ndarray:
-    return np.hstack([load(strip[first:last]) for strip in strips])
+    return np.hstack(list(load_each([strip[first:last] for strip in strips])))

@@ -134,22 +134,12 @@ def _visit(
     *tiles: np.ndarray,
 ) -> tuple[Any, list[Any], list[list[Handle]]]:
     summand, note = kernel(tiles, extra, shared)
-    return summand, [note], [[_shelve(tile, shelf) for tile in tiles]] if shelf else []
+    return summand, [note], [list(map(shelf.put_for_many_reads, tiles))] if shelf else []
 
 
 def _combine(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
     with np.errstate(all="ignore"):  # Callers look for overflow in the total.
         return tuple(a + b for a, b in zip(left, right, strict=True))
-
-
-def _shelve(tile: np.ndarray, shelf: Shelf) -> Handle:
-    if shelf.directory is None:
-        return tile
-    order = "F" if tile.flags.f_contiguous else "C"
-    kept = shelf.directory.put(tile.T if order == "F" else tile)
-    # A mapping is multiplied where it lies in the page cache.
-    mapping = Deferred(np.memmap, (kept.path, tile.dtype, "r", 0, tile.shape, order))
-    return Deferred(np.asarray, (mapping,))
 
 
 def _csr(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: tuple[int, int]) -> Any:

@@ -1,6 +1,7 @@
 """Paths and URLs: one spelling for each place, and the Zarr store that lives there."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -32,8 +33,23 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
+def is_web(location: str) -> bool:
+    """Tell whether a location is a web address, which can only be read."""
+    return location.startswith(("http://", "https://"))
+
+
+def shown(location: str) -> str:
+    """Return a location for a message, without the password or the query that a URL may have."""
+    if not is_url(location):
+        return location
+    return re.sub(r"\?[^/]*=.*", "?...", re.sub(r"(://[^/:@]*):[^/]*@", r"\1:...@", location))
+
+
 def filesystem(location: str, options: StorageOptions) -> tuple[fsspec.AbstractFileSystem, str]:
-    """Return the file system of a resolved location, and the path within it."""
+    """Return the file system of a resolved location, and the path within it.
+
+    It has fsspec's configuration merged into its ``storage_options``, and keeps them when pickled.
+    """
     if not is_url(location):
         return fsspec.filesystem("file"), Path(location).as_posix()
     # A cached listing would not show what Zarr or a worker has written since.

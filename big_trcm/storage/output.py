@@ -14,6 +14,7 @@ import zarr
 
 from big_trcm.storage import locations
 from big_trcm.storage.locations import Location, StorageOptions
+from big_trcm.storage.probes import probe_in
 from big_trcm.storage.record import RECORD, DamagedStoreError, begin_record, complete_record
 
 # Metadata, chunks, a chunk whose write was cut short, and what a file browser leaves behind.
@@ -42,7 +43,7 @@ class Output:
         If something is there that may not be replaced.
     ValueError
         If the output overlaps a source, or is a web address.
-    PermissionError, NotADirectoryError
+    PermissionError, NotADirectoryError, FileNotFoundError
         If the store could not be created.
     """
 
@@ -63,7 +64,7 @@ class Output:
                     f"The output {self.location} overlaps the input {source}, which writing "
                     "would damage. Choose an output elsewhere."
                 )
-        _check_writable(self.location)
+        _check_writable(self.location, storage_options)
         self._fs, self._path = locations.filesystem(self.location, storage_options)
         self._check_occupant()
 
@@ -126,6 +127,10 @@ class Output:
     def _check_chunks(self, group: zarr.Group, draft: str) -> list[str]:
         """Return the names of the arrays, once every chunk of each is seen to be there."""
         files = self._files(draft)
+        for file in files:
+            if file.endswith(".partial"):  # from a worker that died while it wrote a chunk
+                with suppress(FileNotFoundError):
+                    self._fs.rm_file(f"{self._within(draft)}/{file}")
         arrays = {
             name: node
             for name, node in group.members(max_depth=None)
@@ -158,7 +163,7 @@ class Output:
         fs, source, target = self._fs, self._within(draft), self._path
         documents = [f"{RECORD}/zarr.json", "zarr.json"]
         unfinished: dict = {}
-        begin_record(zarr.storage.MemoryStore(unfinished))
+        begin_record(zarr.storage.MemoryStore(unfinished), replacement=locations.split(draft)[1])
         for document in documents:
             fs.pipe_file(f"{target}/{document}", unfinished[document].to_bytes())
         if old := self._files(self.location) - {*documents}:
@@ -180,14 +185,15 @@ class Output:
         return {file.removeprefix(f"{root}/") for file in self._fs.find(root)}
 
 
-def _check_writable(location: str) -> None:
+def _check_writable(location: str, options: StorageOptions) -> None:
     if locations.is_url(location):
-        if location.startswith(("http://", "https://")) or not locations.split(location)[0]:
+        if locations.is_web(location) or not (prefix := locations.split(location)[0]):
             raise ValueError(
-                f"Cannot write a store at {location}. Give a local path, or a URL within an "
-                "object store, such as s3://bucket/name.zarr."
+                f"Cannot write a store at {locations.shown(location)}. Give a local path, or a URL "
+                "within an object store, such as s3://bucket/name.zarr."
             )
-        return
+        with probe_in(prefix, options):
+            return
     parent = next((path for path in Path(location).parents if path.exists()), Path(location))
     if not parent.is_dir():
         raise NotADirectoryError(

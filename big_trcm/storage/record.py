@@ -8,9 +8,10 @@ import numpy as np
 import zarr
 from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
-from big_trcm.storage.locations import locate
+from big_trcm.storage.locations import locate, shown
 
 VERSION = 1
 
@@ -23,9 +24,9 @@ class DamagedStoreError(OSError):
     """A store written by this library is unfinished, or has lost or corrupted a chunk."""
 
 
-def begin_record(store: Store) -> zarr.Group:
+def begin_record(store: Store, **notes: str) -> zarr.Group:
     """Create a root group, marked unfinished until `complete_record` is called."""
-    attributes: dict[str, Any] = {"version": VERSION, "complete": False}
+    attributes: dict[str, Any] = {"version": VERSION, "complete": False, **notes}
     zarr.create_group(store, path=RECORD, zarr_format=3, attributes=attributes)
     return zarr.open_group(store, mode="r+", zarr_format=3)
 
@@ -55,6 +56,11 @@ def read_record(group: zarr.Group) -> Mapping[str, Any] | None:
             f"{describe(group)} has format version {record.get('version')!r}, but this release "
             f"of big_trcm reads version {VERSION}. Upgrade big_trcm to open it."
         )
+    if record.get("complete") is not True and "replacement" in record:
+        raise DamagedStoreError(
+            f"{describe(group)} is unfinished: it is being replaced, or that was interrupted. The "
+            f"new store is whole, and lies beside it under the name {record['replacement']}."
+        )
     if record.get("complete") is not True:
         raise DamagedStoreError(
             f"{describe(group)} is unfinished: the job that writes it has failed or is still "
@@ -65,7 +71,21 @@ def read_record(group: zarr.Group) -> Mapping[str, Any] | None:
 
 def describe(node: zarr.Array | zarr.Group) -> str:
     """Say where an array or group is, for a message."""
-    return f"{locate(node.store) or node.store}/{node.path}".rstrip("/")
+    return shown(f"{locate(node.store) or node.store}/{node.path}".rstrip("/"))
+
+
+def is_in_sight(array: zarr.Array) -> bool:
+    """Tell whether this process finds the metadata of an array that another may have opened."""
+    document = "zarr.json" if array.metadata.zarr_format == 3 else ".zarray"
+    return sync((array.store_path / document).exists())
+
+
+def check_in_sight(array: zarr.Array) -> None:
+    """Raise if it does not, since every chunk would then seem to be absent."""
+    if not is_in_sight(array):
+        raise FileNotFoundError(
+            f"{describe(array)} has been removed, or is not shared with this process"
+        )
 
 
 def read_verified(array: zarr.Array, selection: Any) -> np.ndarray:
@@ -75,9 +95,10 @@ def read_verified(array: zarr.Array, selection: Any) -> np.ndarray:
     try:
         values = zarr.Array(strict)[selection]
     except (FileNotFoundError, RuntimeError, ValueError) as error:  # the last two: from codecs
-        raise DamagedStoreError(
-            f"{describe(array)} is damaged ({error}). Restore it from a copy, or write it again."
-        ) from error
+        remedy = "Restore it from a copy, or write it again."
+        if not is_in_sight(array):
+            remedy = f"If this process is a worker, put the store where it can see it. {remedy}"
+        raise DamagedStoreError(f"{describe(array)} is damaged ({error}). {remedy}") from error
     return np.asarray(values, array.dtype)
 
 

@@ -88,7 +88,7 @@ def test_a_failed_job_leaves_no_scratch(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         job()
-    assert not shelves[0].directory.path.exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_job_too_large_for_scratch_is_refused(tmp_path):

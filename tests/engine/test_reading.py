@@ -25,19 +25,47 @@ BOXES = [np.s_[:, :], np.s_[300:600, :250], np.s_[600:, 250:], np.s_[5:9, ::2], 
 )
 def test_boxes_match_whatever_the_encoding(options, tmp_path):
     stored = zarr.create_array(tmp_path, data=VALUES, chunks=(300, 250), **options)
-    assert reading._is_local_zstd(stored) == (options in ({}, {"zarr_format": 2}))
+    assert bool(reading._box_decoder(stored)) == (options in ({}, {"zarr_format": 2}))
     for box in BOXES:
         np.testing.assert_array_equal(reading.read_box(stored, box), VALUES[box])
 
 
 def test_absent_chunks_are_filled_and_short_ones_are_refused(tmp_path):
     stored = zarr.create_array(tmp_path, data=VALUES, chunks=(300, 250), fill_value=7)
-    np.testing.assert_array_equal(reading._decode_box(stored, BOXES[0]), VALUES)
+    np.testing.assert_array_equal(
+        reading._decode_large_chunks(stored, [range(700), range(500)]), VALUES
+    )
     (tmp_path / "c/0/0").unlink()
     assert (reading.read_box(stored, np.s_[:300, :250]) == 7).all()
     (tmp_path / "c/0/0").write_bytes(numcodecs.Zstd().encode(VALUES[:100]))
     with pytest.raises(ValueError, match="reshape"):
         reading.read_box(stored, np.s_[:300, :250])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"compressors": None},
+        {"compressors": zarr.codecs.BloscCodec()},
+        {"compressors": zarr.codecs.GzipCodec()},
+        {"zarr_format": 2, "compressors": numcodecs.Blosc(), "fill_value": None},
+    ],
+)
+def test_small_chunks_are_read_as_zarr_reads_them(options, tmp_path):
+    values = VALUES[:35, :22].reshape(7, 11, 10)
+    stored = zarr.create_array(
+        tmp_path, data=values, chunks=(3, 4, 5), **{"fill_value": 7} | options
+    )
+    first, *_, last = sorted(path for path in tmp_path.rglob("[0-9]*") if path.is_file())
+    first.unlink()
+    assert reading._box_decoder(stored) is reading._decode_small_chunks
+    for box in np.s_[:, :, :], np.s_[3:5, 4:, :7]:
+        direct = reading._decode_small_chunks(stored, reading._spans(stored, box))
+        np.testing.assert_array_equal(direct, stored[box])
+    last.write_bytes(last.read_bytes()[:8])
+    with pytest.raises((ValueError, RuntimeError, EOFError)):
+        reading.read_box(stored, np.s_[:, :, :])
 
 
 def test_only_an_untouched_store_is_read_directly(tmp_path):

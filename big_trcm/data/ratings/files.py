@@ -10,7 +10,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -44,7 +44,7 @@ class File:
     location: str
     size: int
     encoding: str | None = None
-    storage_options: StorageOptions = None
+    storage_options: StorageOptions = field(default=None, repr=False)
 
     @property
     def is_parquet(self) -> bool:
@@ -133,14 +133,15 @@ def find_files(
             found = sorted(name for name in listed if not fs.isdir(name))
         if not found:
             raise FileNotFoundError(
-                f"There is no file of ratings at {location}. Give a CSV, TSV or Parquet file, a "
-                "directory of such files, or one from MovieLens or the Netflix Prize."
+                f"There is no file of ratings at {locations.shown(location)}. Give a CSV, TSV or "
+                "Parquet file, a directory of such files, or one from MovieLens or the Netflix "
+                "Prize."
             )
         for name in found:
             info = listed.get(name, {})
             size = info["size"] if info and not info.get("islink") else fs.size(name)
             place = fs.unstrip_protocol(name) if locations.is_url(location) else name
-            files.append(File(place, size or 0, encoding, storage_options))
+            files.append(File(place, size or 0, encoding, fs.storage_options))
     return files
 
 
@@ -151,7 +152,7 @@ def _absolute(path: Location) -> str:
 
 def describe(files: Sequence[File]) -> str:
     more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-    return files[0].location + more
+    return locations.shown(files[0].location) + more
 
 
 def grouped(items: Sequence[T], sizes: Sequence[int], most: int) -> list[list[T]]:

@@ -14,6 +14,7 @@ from big_trcm.data.ratings.partition import Packing, Partition
 from big_trcm.data.saving import Saver
 from big_trcm.engine.handles import Deferred, Shelf
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.writing import check_target
 from big_trcm.storage import locations
 from big_trcm.storage.arrays import create_array
 from big_trcm.storage.locations import StorageOptions
@@ -69,6 +70,7 @@ class Destination:
             name: create_array(group, name, shape, dtype, chunks=(1, shape[1]), dims=dims)
             for name, dtype in packing.types.items()
         }
+        check_target(engine, arrays["values"])
         return cls(packing, arrays, group)
 
     def writer(self, k: int) -> Callable[[Partition], Written]:
