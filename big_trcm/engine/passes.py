@@ -16,6 +16,7 @@ from big_trcm.engine import graphs
 from big_trcm.engine.graphs import Arguments
 from big_trcm.engine.handles import Shelf, load
 from big_trcm.engine.memory import plan_memory
+from big_trcm.engine.stages import Stages
 from big_trcm.engine.workers import active_client, check_writable
 from big_trcm.storage.locations import Location
 from big_trcm.storage.media import medium_at
@@ -50,6 +51,7 @@ class Engine:
         self.client = active_client()
         self.plan = plan_memory(memory, self.client)
         self.n_passes = 0
+        self.stages = Stages()
         self._progress = progress
         default = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
         self.scratch = medium_at(default if scratch is None else scratch)

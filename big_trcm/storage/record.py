@@ -21,7 +21,22 @@ RECORD = "_big_trcm"
 
 
 class DamagedStoreError(OSError):
-    """A store written by this library is unfinished, or has lost or corrupted a chunk."""
+    """A store written by this library is unfinished, or has lost or corrupted a chunk.
+
+    Examples
+    --------
+    >>> import pathlib, shutil, tempfile
+    >>> from big_trcm import load, svd
+    >>> store = pathlib.Path(tempfile.mkdtemp())
+    >>> svd([[3, 0], [0, 4]], rank=1).save(store / "svd.zarr")
+    >>> shutil.rmtree(store / "svd.zarr/s/c")
+    >>> try:
+    ...     load(store / "svd.zarr")
+    ... except DamagedStoreError:
+    ...     print("A chunk is lost.")
+    A chunk is lost.
+    >>> shutil.rmtree(store)
+    """
 
 
 def begin_record(store: Store, **notes: str) -> zarr.Group:

@@ -35,6 +35,11 @@ class GeneratedRatings:
     noise_floor : float
         The RMSE of the true conditional mean over all the ratings. No model can expect less.
     files : tuple of Path
+
+    Examples
+    --------
+    >>> generate_ratings((30, 20), 200, rank=2).ratings.shape
+    (30, 20)
     """
 
     ratings: Ratings | None
@@ -81,6 +86,10 @@ def generate_ratings(
         of making a `Ratings`. They appear all together or not at all.
     memory, scratch, progress
         As everywhere.
+
+    Returns
+    -------
+    GeneratedRatings
 
     Examples
     --------

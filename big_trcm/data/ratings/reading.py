@@ -77,6 +77,10 @@ def read_ratings(
     progress : bool, optional
         Whether to show a bar.
 
+    Returns
+    -------
+    Ratings
+
     Examples
     --------
     >>> table = pd.DataFrame({"user": ["ann", "bo", "bo"], "film": [7, 7, 3], "stars": [5, 0, 4]})

@@ -16,6 +16,7 @@ from big_trcm.data.ratings import splitting
 from big_trcm.data.ratings.keeping import Contents, Destination, Written, open_contents
 from big_trcm.data.ratings.partition import Partition
 from big_trcm.data.ratings.splitting import Rule
+from big_trcm.data.results import Plottable
 from big_trcm.engine.handles import Deferred
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.locations import Location, StorageOptions
@@ -27,7 +28,7 @@ _TASK_BYTES = 96
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ratings:
+class Ratings(Plottable):
     """Ratings of columns by rows, as `read_ratings` returns them. An absent entry is missing.
 
     Attributes
@@ -40,6 +41,13 @@ class Ratings:
         Consecutive lines of the longer side, with a handle that loads their `Partition`.
     sources : tuple of str
         The files and stores that the ratings came from.
+
+    Examples
+    --------
+    >>> from big_trcm import read_ratings
+    >>> ratings = read_ratings(scipy.sparse.csr_array([[5, 0, 1], [0, 0, 3]]))
+    >>> ratings.n_ratings, ratings.row_counts
+    (3, array([2, 1]))
     """
 
     row_labels: pd.Index
