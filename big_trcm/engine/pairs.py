@@ -126,19 +126,11 @@ def _cut(
 ) -> list[list[Handle]]:
     return [
         [
-            _shelve(piece.T if transpose else piece, shelf)
+            shelf.put_for_many_reads(_plain(piece.T if transpose else piece))
             for piece in np.array_split(rows, math.ceil(block.shape[1] / width), axis=1)
         ]
         for rows in split_rows(block, height)
     ]
-
-
-def _shelve(piece: np.ndarray, shelf: Shelf) -> Handle:
-    kept = shelf.put(_plain(piece))
-    if isinstance(kept, np.ndarray):
-        return kept
-    # Every pair reads its tiles again, and a private mapping does so without copying them.
-    return Deferred(np.memmap, (kept.path, kept.dtype, "c", kept.offset, kept.shape))
 
 
 def _join(
