@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import Any
@@ -46,13 +46,18 @@ class SparseCovariance(Result):
         The settings, with ``min_periods`` as it was chosen.
     n_passes : int
         The passes over the data and its working copy.
+
+    Examples
+    --------
+    >>> sparse_covariance([[1, 2, 3], [2, 4, 7], [9, 5, 1], [1, 0, 1]], 0.9, correlation=True)
+    SparseCovariance(4 rows, 3 correlations, threshold=0.9)
     """
 
-    row: Values = field(repr=False)
-    column: Values = field(repr=False)
-    value: Values = field(repr=False)
-    diagonal: np.ndarray = field(repr=False)
-    labels: pd.Index = field(repr=False)
+    row: Values
+    column: Values
+    value: Values
+    diagonal: np.ndarray
+    labels: pd.Index
     empty_lines: np.ndarray
     constant_lines: np.ndarray
     threshold: float | None
@@ -62,6 +67,16 @@ class SparseCovariance(Result):
     soft: bool
     min_periods: int
     n_passes: int
+
+    def __repr__(self) -> str:
+        idle = len(self.empty_lines) + len(self.constant_lines)
+        return self._summary(
+            f"{len(self.labels):,} {('rows', 'columns')[self.axis]}",
+            f"{self.n_edges:,} {'correlations' if self.correlation else 'covariances'}",
+            None if self.threshold is None else f"threshold={self.threshold:.4g}",
+            None if self.top_k is None else f"top_k={self.top_k}",
+            f"{idle:,} empty or constant" if idle else None,
+        )
 
     @property
     def n_edges(self) -> int:
