@@ -136,7 +136,7 @@ def main() -> None:
             local = stack.enter_context(workers(n_workers=1 if options.toy else 2))
         rate = blas_rate(200 if options.toy else 1500)
         table(
-            f"Seconds, and the lead over the best peer. BLAS has {rate / 1e9:.0f} GFLOP/s in float32",
+            f"Seconds, and the lead over the best peer. float32 BLAS: {rate / 1e9:.0f} GFLOP/s",
             *("job", "input, chunks", "numpy", "xarray", "Zarr, threads", "Zarr, cluster", "error"),
             *("best peer: its error", "× limit", "passes", "peak MB", "cold: import + call"),
         )

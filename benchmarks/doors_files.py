@@ -43,7 +43,7 @@ def _fit_ratings(setup: Setup, **options: int) -> Problem:
     shape, count = _ratings_size(setup)
     train, test = raters.split(raters.generated(shape, count), 0)
     stored = bt.read_ratings(train, store=setup.folder / "ratings.zarr")
-    on_disk = Door(setup.folder / "ratings.zarr", stored.to_sparse, charged=True)
+    on_disk = Door(stored, stored.to_sparse, charged=True)
 
     def by_cmfrec() -> Peer:
         fit = raters.Cmfrec(train, test)

@@ -109,44 +109,47 @@ def best_rival(problem: Problem, ours: Visit, clock: Clock, patience: float) -> 
 def _climb(
     peer: Peer, problem: Problem, bound: float, clock: Clock, limit: float
 ) -> Iterator[Rival]:
-    """A peer's runs, up to the first that is accurate. Each has its better BLAS thread count."""
+    """A peer's runs, up to the first that is accurate, which gets its better BLAS thread count."""
     with contextlib.closing(peer):
         for name, call in peer:
-            runs = [_within(limit, clock, call, threads) for threads in (1, None)]
-            if not any(runs):
+            start = time.perf_counter()
+            if (run := _within(limit, clock, call)) is None:
+                with threadpool_limits(1, "blas"):
+                    run = _within(limit, clock, call)
+            if run is None:
                 yield Rival(name, limit, stopped=True)
                 return
-            seconds, answer = min(filter(None, runs), key=lambda run: run.seconds)
-            error = problem.error(answer) if problem.error else None
-            accurate = error is None or error <= bound
-            if accurate and seconds < clock.spent:
-                with threadpool_limits(1):
+            error = problem.error(run.answer) if problem.error else None
+            if error is not None and error > bound:
+                yield Rival(name, run.seconds, error)
+                continue
+            seconds = run.seconds
+            if clock.spent and time.perf_counter() - start < limit:
+                with threadpool_limits(1, "blas"):
                     seconds = min(seconds, clock.best(call))
-                seconds = min(seconds, clock.best(call))
-            yield Rival(name, seconds, error, accurate)
-            if accurate:
-                return
+                if seconds < 4 * clock.spent:
+                    seconds = min(seconds, clock.best(call))
+            yield Rival(name, seconds, error, accurate=True)
+            return
 
 
-def _within(
-    limit: float, clock: Clock, call: Callable[[], Any], threads: int | None
-) -> Timed | None:
-    """None if the call takes too long. Time that it spends waiting for R does not count."""
+def _within(limit: float, clock: Clock, call: Callable[[], Any]) -> Timed | None:
+    """None if the call works for longer than ``limit``. Waiting for R is not work."""
+    clocks = clock.now, time.process_time
+    starts = [now() for now in clocks]
 
-    def stop(*_: object) -> None:
-        raise TimeoutError
+    def check(*_: object) -> None:
+        if all(now() - start > limit for now, start in zip(clocks, starts, strict=True)):
+            raise TimeoutError
 
-    # The timer runs on CPU time, which threads use up early, so the clock has the last word.
-    signal.signal(signal.SIGPROF, lambda *_: clock.now() - start > limit and stop())
-    start = clock.now()
-    signal.setitimer(signal.ITIMER_PROF, limit, 0.05)
+    signal.signal(signal.SIGALRM, check)
+    signal.setitimer(signal.ITIMER_REAL, limit, 0.05)
     try:
-        with threadpool_limits(threads):
-            return clock.once(call)
+        return clock.once(call)
     except TimeoutError:
         return None
     finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def first_call(problem: Problem, door: Door) -> tuple[float, float]:
