@@ -11,6 +11,7 @@ from big_trcm.conditioning.blockwise import fill_residuals
 from big_trcm.conditioning.known import Known
 from big_trcm.conditioning.means import gap_mask
 from big_trcm.conditioning.transforming import apply_along_axes
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim
@@ -21,7 +22,6 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.roots import sphering
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 
 def sphere(
@@ -58,7 +58,7 @@ def sphere(
     """
     check_stopping(rtol, max_iter)
     data = as_labelled(x, variable=variable)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     known = Known.of(data, covariances, mean, dim)
     with Engine(memory, scratch, progress) as engine:
         blocks = row_blocks(engine, data.values, known.layout, data.dtype)

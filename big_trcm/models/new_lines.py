@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 
 from big_trcm.conditioning.ace import ConditionalMean
 from big_trcm.conditioning.gaps import solve_gaps
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import matrix_layout
@@ -26,7 +27,6 @@ from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.models.marginals import Marginal
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 if TYPE_CHECKING:
     from big_trcm.models.trcm import TRCM
@@ -70,7 +70,7 @@ def impute_new(
     """Fill ``x``, whose "rows" or "columns" are ``new`` and whose other side is the fitted one."""
     check_stopping(rtol, max_iter)
     data = as_labelled(x, variable=variable)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     layout, places = _matched(model, data, new)
     marginal = _marginal(model, new)
     with Engine(memory, scratch, progress) as engine:

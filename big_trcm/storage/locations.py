@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import fsspec
+from fsspec.registry import known_implementations
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
@@ -71,7 +72,12 @@ def overlap(first: str, second: str) -> bool:
 
 
 def _parts(location: str) -> tuple[str, ...]:
-    return tuple(filter(None, location.split("/"))) if is_url(location) else Path(location).parts
+    if not is_url(location):
+        return Path(location).parts
+    protocol, _, path = location.partition("://")
+    # One store may go by several names, as s3 and s3a do.
+    store = known_implementations.get(protocol, {}).get("class", protocol)
+    return (store, *filter(None, path.split("/")))
 
 
 def holds_zarr(location: str, options: StorageOptions) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from big_trcm.data.access import checked_output
 from big_trcm.data.ratings.batches import Batch, Source
 from big_trcm.data.ratings.building import build, partition_edges
 from big_trcm.data.ratings.partition import Partition
@@ -102,7 +103,7 @@ def generate_ratings(
     _check_size(shape, n_ratings, rank)
     if store is not None and directory is not None:
         raise ValueError("Both store= and directory= were given; choose one.")
-    output = None if store is None else Output(store, overwrite=overwrite)
+    output = checked_output(store, overwrite)
     target = None if directory is None else _free_directory(directory)
     with Engine(memory, scratch, progress) as engine:
         table_bytes = 2 * sum(shape) * (4 * rank + 32)

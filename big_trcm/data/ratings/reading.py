@@ -8,6 +8,7 @@ import dask
 import pandas as pd
 import scipy.sparse
 
+from big_trcm.data.access import checked_output
 from big_trcm.data.ratings.batches import Source
 from big_trcm.data.ratings.building import Duplicates, build
 from big_trcm.data.ratings.cells import Spelling
@@ -20,7 +21,6 @@ from big_trcm.data.ratings.text import TextOptions, text_source
 from big_trcm.engine.passes import Engine
 from big_trcm.storage import locations
 from big_trcm.storage.locations import Location, StorageOptions
-from big_trcm.storage.output import Output
 
 
 def read_ratings(
@@ -72,8 +72,8 @@ def read_ratings(
         Passed to the fsspec file system of each URL.
     memory : int or str, optional
         The working budget of each worker.
-    scratch : path, optional
-        A directory that every worker sees.
+    scratch : path or URL, optional
+        A directory or object store that every worker sees.
     progress : bool, optional
         Whether to show a bar.
 
@@ -111,14 +111,7 @@ def read_ratings(
     options = TextOptions(columns, separator, Spelling(decimal, time_format))
     with Engine(memory, scratch, progress) as engine:
         batches = _source(engine, source, options, encoding, storage_options)
-        output = None
-        if store is not None:
-            output = Output(
-                store,
-                overwrite=overwrite,
-                sources=batches.locations,
-                storage_options=storage_options,
-            )
+        output = checked_output(store, overwrite, batches.locations, storage_options)
         return build(engine, batches, duplicates, output)
 
 
