@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import gammainc
-from scipy.stats import gamma
+from scipy.special import gamma, gammainc
 
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import matrix_layout
@@ -17,6 +16,7 @@ from big_trcm.inference.design import column_coordinates
 # The canonical response is a gamma density, less a sixth of a later one. Its area is one.
 _SHAPES, _WEIGHTS = np.array([6, 16]), np.array([6, -1]) / 5
 _LONGEST_RESPONSE = 60.0
+_NUMBERS = ["onset", "duration", "modulation"]
 
 
 def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataFrame:
@@ -57,34 +57,36 @@ def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataF
             "read_nifti records both, if the headers or tr= give the time between volumes."
         )
     codes, runs = pd.factorize(along["run"])
-    tables = [_checked(table, run) for run, table in _by_run(events, runs.tolist()).items()]
-    kinds = pd.concat(tables).trial_type.drop_duplicates().sort_values().tolist()
-    columns = {kind: np.zeros(len(codes)) for kind in kinds}
-    for code, table in enumerate(tables):
-        seconds = along["seconds"][codes == code] + slice_time
-        if len(table) and table.onset.min() > seconds.max():
+    table = _checked(_by_run(events, runs.tolist()), runs.tolist())
+    kinds, names = pd.factorize(table.trial_type.astype(str), sort=True)
+    onsets, lengths, heights = table[_NUMBERS].to_numpy(float).T
+    regressors = np.zeros((len(codes), len(names)))
+    for code, run in enumerate(runs.tolist()):
+        seconds, own = along["seconds"][codes == code] + slice_time, table.index == code
+        if own.any() and onsets[own].min() > seconds.max():
             raise ValueError(
-                f"Run {runs.tolist()[code]!r} ends at {seconds.max():g} s, before its first event "
-                f"at {table.onset.min():g}. Give onsets in seconds from the start of each run."
+                f"Run {run!r} ends at {seconds.max():g} s, before its first event at "
+                f"{onsets[own].min():g}. Give onsets in seconds from the start of each run."
             )
-        for kind, alike in table.groupby("trial_type"):
-            columns[kind][codes == code] = _responses(seconds, alike) @ alike.modulation.to_numpy()
+        responses = _responses(seconds[:, None] - onsets[own], lengths[own]) * heights[own]
+        regressors[codes == code] = responses @ np.eye(len(names))[kinds[own]]
+    columns = dict(zip(names, regressors.T, strict=True))
     constants = {f"constant {run}": 1.0 * (codes == code) for code, run in enumerate(runs)}
     return pd.DataFrame(columns | constants, data.labels(layout.column_axes))
 
 
-def _responses(seconds: np.ndarray, events: pd.DataFrame) -> np.ndarray:
-    """(volumes, events). The convolution is exact, so no event is rounded to a grid."""
-    since = seconds[:, None] - events.onset.to_numpy()
-    lengths = np.broadcast_to(events.duration.to_numpy(), since.shape)
+def _responses(since: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """At these times since each onset. The convolution is exact, so nothing is put on a grid."""
+    lengths = np.broadcast_to(lengths, since.shape)
     felt, responses = (since > 0) & (since < lengths + _LONGEST_RESPONSE), np.zeros(since.shape)
     since, lengths = since[felt][:, None], lengths[felt][:, None]
     blocks = gammainc(_SHAPES, since) - gammainc(_SHAPES, (since - lengths).clip(0))
-    responses[felt] = np.where(lengths > 0, blocks, gamma.pdf(since, _SHAPES)) @ _WEIGHTS
+    impulses = since ** (_SHAPES - 1) * np.exp(-since) / gamma(_SHAPES)
+    responses[felt] = np.where(lengths > 0, blocks, impulses) @ _WEIGHTS
     return responses
 
 
-def _by_run(events: Any, runs: list[Any]) -> dict[Any, pd.DataFrame]:
+def _by_run(events: Any, runs: list[Any]) -> list[pd.DataFrame]:
     tables = []
     for each in events if isinstance(events, list | tuple) else [events]:
         if isinstance(each, str | os.PathLike):
@@ -101,13 +103,13 @@ def _by_run(events: Any, runs: list[Any]) -> dict[Any, pd.DataFrame]:
                 f"{table.run.unique().tolist()}. Use the data's labels, or give a list of tables, "
                 "with an empty one for a run without events."
             )
-        return {run: table[table.run == run] for run in runs}
+        return [table[table.run == run] for run in runs]
     if len(tables) != len(runs):
         raise ValueError(
             f"events= holds {len(tables)} tables, but the data has {len(runs)} runs. Give one for "
             "each run, or one table with a `run` column."
         )
-    return dict(zip(runs, tables, strict=True))
+    return tables
 
 
 def _read(path: str) -> pd.DataFrame:
@@ -118,17 +120,19 @@ def _read(path: str) -> pd.DataFrame:
     )
 
 
-def _checked(table: pd.DataFrame, run: Any) -> pd.DataFrame:
+def _checked(tables: list[pd.DataFrame], runs: list[Any]) -> pd.DataFrame:
+    """All events, indexed by the position of their run."""
+    table = pd.concat(tables, keys=range(len(runs))).droplevel(1)
     if absent := [name for name in ("onset", "duration") if name not in table]:
-        raise ValueError(f"The events of run {run!r} lack {absent}; they have {list(table)}.")
+        raise ValueError(f"The events lack the columns {absent}; they have {list(table)}.")
     defaults = {"trial_type": "event", "modulation": 1.0}
     table = table.assign(**{name: value for name, value in defaults.items() if name not in table})
-    numbers = table[["onset", "duration", "modulation"]].apply(pd.to_numeric, errors="coerce")
-    numbers = numbers.astype(float)
+    numbers = table[_NUMBERS].apply(pd.to_numeric, errors="coerce").astype(float)
     usable = np.isfinite(numbers).all(axis=1) & (numbers.duration >= 0) & table.trial_type.notna()
     if not usable.all():
+        event = table[~usable].iloc[0]
         raise ValueError(
-            f"Run {run!r} has the event {table[~usable].iloc[0].to_dict()}. Each needs a type, a "
+            f"Run {runs[event.name]!r} has the event {event.to_dict()}. Each needs a type, a "
             "finite onset and modulation, and a duration of 0 or more. Correct it or drop it."
         )
-    return numbers.assign(trial_type=table.trial_type.astype(str).to_numpy())
+    return table
