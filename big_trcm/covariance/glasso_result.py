@@ -96,6 +96,13 @@ class GraphicalLasso(Result):
         """The number of pairs of distinct variables with a nonzero precision."""
         return (self.precision.nnz - len(self.labels)) // 2
 
+    def partial_correlations(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Those of pairs of distinct variables, given by their positions."""
+        if not len(first):
+            return np.zeros(0)
+        spread = np.sqrt(self.precision.diagonal())
+        return -self.precision[first, second] / spread[first] / spread[second]
+
     def edges(self) -> pd.DataFrame:
         """The edges, strongest first.
 
@@ -103,8 +110,7 @@ class GraphicalLasso(Result):
         ``partial_correlation`` and ``approximate``.
         """
         upper = scipy.sparse.triu(self.precision, k=1, format="coo")
-        spread = np.sqrt(self.precision.diagonal())
-        partial = -upper.data / spread[upper.row] / spread[upper.col]
+        partial = self.partial_correlations(upper.row, upper.col)
         order = np.lexsort((upper.col, upper.row, -np.abs(partial)))
         labels = self.labels.to_flat_index()
         return pd.DataFrame(
