@@ -15,22 +15,22 @@ from big_trcm.data.labelled import Labelled
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.layout import Layout, row_blocks
-from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.pairs import Band, Workspace, cut_into_bands, map_pairs, select_rows
 from big_trcm.engine.passes import Engine
 
 # A task's peak memory for each pair of lines, if all have gaps and all are edges, and for each
 # cell of a tile of the data.
-_PAIR_BYTES = 120
+PAIR_BYTES = 120
 _CELL_BYTES = 80
 # The products of the tallest panels still fit in cache. At a power of two, transposing is slow.
 _TALLEST, _SHORTEST = 2000, 16
-# The driver's peak for each edge: while the CSR array is built, and while `top_k` are ranked.
-_EDGE_BYTES, _RANKED_BYTES = 80, 240
+# The driver's peak for each edge, while the CSR array is built.
+EDGE_BYTES = 80
 _SAMPLE_LINES = 512
 # Below this share of all lines, comparing some with all is cheaper than finishing the triangle.
 _FEW_LINES = 1 / 4
-_REMEDY = "Pass out= a store to stream them to, raise the threshold, pass top_k="
+REMEDY = "Pass out= a store to stream them to, raise the threshold, pass top_k="
 
 
 class Banded(NamedTuple):
@@ -43,29 +43,41 @@ class Banded(NamedTuple):
 
 def read_bands(engine: Engine, x: Labelled, layout: Layout) -> Banded:
     """The rows of the layout."""
-    n_lines, length = layout.matrix_shape
-    (_, width), _ = _tile_plan(engine, n_lines, length)
-    transpose = length > max(n_lines, width)
+    transpose = reads_columns(engine.plan, layout)
     blocks = row_blocks(engine, x.values, layout.transposed if transpose else layout, x.dtype)
     return as_bands(engine, blocks, transpose=transpose)
 
 
+def reads_columns(plan: MemoryPlan, layout: Layout) -> bool:
+    """Whether the lines are so long that they are better read across."""
+    n_lines, length = layout.matrix_shape
+    (_, width), _ = tile_plan(plan, n_lines, length)
+    return length > max(n_lines, width)
+
+
 def as_bands(engine: Engine, blocks: RowBlocks, *, transpose: bool) -> Banded:
     """The rows of the blocks, or their columns."""
-    shape, peak_bytes = _tile_plan(engine, *blocks.shape[:: -1 if transpose else 1])
+    shape, peak_bytes = tile_plan(engine.plan, *blocks.shape[:: -1 if transpose else 1])
+    engine.plan.concurrency(peak_bytes, "comparing lines")
     columns = np.concatenate(blocks.rows) if transpose else np.arange(blocks.shape[1])
     return Banded(cut_into_bands(engine, blocks, shape, transpose=transpose), columns, peak_bytes)
 
 
-def _tile_plan(engine: Engine, n_lines: int, length: int) -> tuple[tuple[int, int], int]:
+def tile_plan(plan: MemoryPlan, n_lines: int, length: int) -> tuple[tuple[int, int], int]:
+    """The shape of a tile, and the peak bytes of a task."""
     # The other half of the budget is for tiles that are kept in memory.
-    room = engine.plan.budget // (2 * engine.plan.threads)
-    side = min(max(math.isqrt(room // (_PAIR_BYTES + _CELL_BYTES)), _SHORTEST), _TALLEST)
+    room = plan.budget // (2 * plan.threads)
+    side = min(max(math.isqrt(room // (PAIR_BYTES + _CELL_BYTES)), _SHORTEST), _TALLEST)
     height = min(n_lines, side)
     width = min(length, side**2 // height)
-    peak_bytes = height * (height * _PAIR_BYTES + width * _CELL_BYTES)
-    engine.plan.concurrency(peak_bytes, "comparing lines")
-    return (height, width), peak_bytes
+    return (height, width), height * (height * PAIR_BYTES + width * _CELL_BYTES)
+
+
+def too_many_edges(count: str, nbytes: int, budget: int, remedy: str) -> MemoryBudgetError:
+    return MemoryBudgetError(
+        f"The result has {count} edges, which need {nbytes / 1e6:,.1f} MB, but the budget is "
+        f"{budget / 1e6:,.1f} MB. {remedy}, or raise memory=."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,18 +101,14 @@ class EdgeSearch:
         Unless they are for ``streaming``, refuses as soon as it is clear that all of them
         together will not fit in the budget.
         """
-        n_usable = int(np.count_nonzero(self.scale))
+        n_usable, budget = int(np.count_nonzero(self.scale)), self.engine.plan.budget
         worst_bytes = math.comb(n_usable, 2) * self.edge_dtype.itemsize
-        room = math.inf if streaming else self.engine.plan.budget // _EDGE_BYTES
+        room = math.inf if streaming else budget // EDGE_BYTES
         fewest = 0
-        if self.rule.top_k:
-            most = n_usable * self.rule.top_k
-            if most * _RANKED_BYTES > self.engine.plan.budget:
-                raise self._refusal(f"up to {most:,}", most * _RANKED_BYTES, "Lower top_k")
-        elif math.comb(n_usable, 2) * _EDGE_BYTES > self.engine.plan.budget:
+        if not self.rule.top_k and math.comb(n_usable, 2) * EDGE_BYTES > budget:
             estimate, fewest = self.estimate(seed)
             if fewest > room:
-                raise self._refusal(f"about {estimate:,}", estimate * _EDGE_BYTES, _REMEDY)
+                raise too_many_edges(f"about {estimate:,}", estimate * EDGE_BYTES, budget, REMEDY)
         # An estimate may be wrong, so edges wait in scratch unless even the worst case fits.
         if self.engine.fits(worst_bytes):
             shelf = self.engine.shelf(worst_bytes)
@@ -113,7 +121,7 @@ class EdgeSearch:
         for piece in self._above_threshold(shelf):
             count += piece.shape[0]
             if count > room:
-                raise self._refusal(f"at least {count:,}", count * _EDGE_BYTES, _REMEDY)
+                raise too_many_edges(f"at least {count:,}", count * EDGE_BYTES, budget, REMEDY)
             yield load(piece)
 
     def estimate(self, seed: int) -> tuple[int, int]:
@@ -178,12 +186,6 @@ class EdgeSearch:
         n_own = len(bands)
         pairs = [(i, n_own + j) for i in range(n_own) for j in range(len(self.bands))]
         return self._compare([*bands, *self.bands], pairs, self._floor(), Shelf())
-
-    def _refusal(self, count: str, nbytes: int, remedy: str) -> MemoryBudgetError:
-        return MemoryBudgetError(
-            f"The result has {count} edges, which need {nbytes / 1e6:,.1f} MB, but the budget is "
-            f"{self.engine.plan.budget / 1e6:,.1f} MB. {remedy}, or raise memory=."
-        )
 
     def _above_threshold(self, shelf: Shelf) -> Iterator[Kept]:
         return self._visit(range(len(self.bands)), self._floor(), shelf)

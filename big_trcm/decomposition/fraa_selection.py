@@ -14,6 +14,8 @@ from big_trcm.engine.blocks import RowBlocks, take_rows
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
 
+#: The search may take this many times the sample's size.
+SAMPLE_COPIES = 24
 _SAMPLE_CELLS = 2**20
 _FEWEST_ROWS = 256
 _SEARCH_RTOL = 1e-3
@@ -23,10 +25,14 @@ _PATIENCE = 3
 _ROWS_PER_CLUSTER = 20
 
 
+def sample_size(n_columns: int) -> int:
+    return max(_SAMPLE_CELLS // n_columns, _FEWEST_ROWS)
+
+
 def sample_rows(engine: Engine, blocks: RowBlocks, found: Survey, seed: int) -> np.ndarray:
     """Rows with data, chosen by position and seed alone."""
     rows = np.flatnonzero(found.row_counts)
-    count = max(_SAMPLE_CELLS // blocks.shape[1], _FEWEST_ROWS)
+    count = sample_size(blocks.shape[1])
     if count < len(rows):
         rows = np.sort(np.random.default_rng(seed).choice(rows, count, replace=False))
     return take_rows(engine, blocks, rows)
@@ -54,7 +60,7 @@ class Validation:
         blocks = RowBlocks(rest.shape, rest.dtype, [np.arange(len(rest))], [rest])
         # The sample is the same under any budget, and so may exceed a very small one.
         local = engine.on_driver()
-        local.plan = replace(local.plan, budget=max(local.plan.budget, 24 * rest.nbytes))
+        local.plan = replace(local.plan, budget=max(local.plan.budget, SAMPLE_COPIES * rest.nbytes))
         quick = replace(settings, rtol=_SEARCH_RTOL, max_iter=_SEARCH_ITERATIONS)
         return cls(local, sample, held, blocks, survey(local, blocks), quick)
 

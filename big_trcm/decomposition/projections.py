@@ -15,6 +15,8 @@ from big_trcm.linalg.kronecker import unfold
 
 Pieces = tuple[float, list[np.ndarray]]
 
+PROJECTING_BYTES = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Projections:
@@ -37,7 +39,17 @@ def read_projection(
     # Contracting a box along an axis where it is thin would enlarge it, so that is done here.
     thick = [None if b is None or b.shape[1] > length else b for b, _, length in axes]
     norm, total = 0.0, np.zeros([length if b is None else b.shape[1] for b, length, _ in axes])
-    results = boxes.map(engine, _project, measure, along=[thick], label="projecting", cell_bytes=16)
+    results = boxes.map(
+        engine,
+        _project,
+        measure,
+        along=[thick],
+        label="projecting",
+        cell_bytes=PROJECTING_BYTES,
+        result_bytes=piece_bytes(
+            boxes.box_shape, [None if b is None else b.shape[1] for b in bases]
+        ),
+    )
     for position, (box_norm, piece) in results:
         norm = math.hypot(norm, box_norm)
         if not math.isfinite(norm):
@@ -48,6 +60,20 @@ def read_projection(
             piece, thin
         )
     return norm, total
+
+
+def piece_bytes(box_shape: Sequence[int], widths: Sequence[int | None]) -> int:
+    """The size of a box once its task has contracted the axes that have a basis of some width."""
+    return 8 * math.prod(min(n, width or n) for n, width in zip(box_shape, widths, strict=True))
+
+
+def reading_sizes(
+    box_shape: Sequence[int], widths: Sequence[int], n_along: int
+) -> tuple[float, int]:
+    """The bytes that a task of `read_projections` needs for each cell, and those it returns."""
+    shrinkage = min(1, *(width / n for width, n in zip(widths, box_shape, strict=True)))
+    pieces = ([*widths[:axis], None, *widths[axis + 1 :]] for axis in range(len(widths)))
+    return 8 * (1 + n_along + 3 * shrinkage), sum(piece_bytes(box_shape, each) for each in pieces)
 
 
 def _project(box: np.ndarray, bases: Bases, measure: bool) -> tuple[float, np.ndarray]:
@@ -85,14 +111,15 @@ def read_projections(
     def stack_of(position: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(at // depth for at, depth in zip(position, depths, strict=True))
 
-    shrinkage = min(1, *(w / length for w, length in zip(widths, boxes.box_shape, strict=True)))
+    cell_bytes, result_bytes = reading_sizes(boxes.box_shape, widths, len(along))
     results = boxes.ordered(stack_of).map(
         engine,
         kernel,
         *shared,
         along=[thick, *along],
         label="projecting",
-        cell_bytes=8 * (1 + len(along) + 3 * shrinkage),
+        cell_bytes=cell_bytes,
+        result_bytes=result_bytes,
     )
     norm, lines = 0.0, list(map(np.zeros, _line_shapes(boxes.shape, widths, sketches)))
     for stack, members in itertools.groupby(results, lambda result: stack_of(result[0])):

@@ -73,21 +73,33 @@ class MemoryPlan:
 class Assumptions:
     """What a job that is only being planned takes for granted, in place of what it finds."""
 
-    workers: int | None
-    threads: int | None
-    missing: float | None
+    workers: int | None = None
+    threads: int | None = None
+    missing: float | None = None
+    edges: float | None = None
 
 
 ASSUMED: ContextVar[Assumptions | None] = ContextVar("assumed", default=None)
 
 
 class MemoryBudgetError(ValueError, MemoryError):
-    """A job was refused because it would not fit in ``memory``."""
+    """A job was refused because it would not fit in ``memory``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from big_trcm import impute
+    >>> try:
+    ...     impute(np.ones((300, 300)), memory="1MB")
+    ... except MemoryBudgetError as error:
+    ...     print("Raise memory=" in str(error))
+    True
+    """
 
 
 def plan_memory(memory: int | str | None, client: Client | None) -> MemoryPlan:
     """The user's budget if given, else a safe share of what the workers or the machine have."""
-    assumed = ASSUMED.get() or Assumptions(None, None, None)
+    assumed = ASSUMED.get() or Assumptions()
     if assumed.workers:
         return MemoryPlan(_parse(memory), assumed.threads or 1, assumed.workers, on_cluster=True)
     if client is None:

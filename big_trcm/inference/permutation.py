@@ -13,6 +13,7 @@ from big_trcm.inference.fdr import null_share, step_up
 from big_trcm.inference.testing import Tests
 
 _EXACT_THRESHOLDS = 4096
+PERMUTING_BYTES = 56
 
 
 def permutation_q_values(
@@ -34,7 +35,11 @@ def permutation_q_values(
         for handle, rows in zip(blocks.handles, blocks.rows, strict=True)
     ]
     counts = engine.reduce(
-        _count, tasks, operator.add, label="permuting", peak_bytes=56 * blocks.block_cells
+        _count,
+        tasks,
+        operator.add,
+        label="permuting",
+        peak_bytes=PERMUTING_BYTES * blocks.block_cells,
     )
     beyond = np.cumsum(counts[::-1])[::-1][np.searchsorted(thresholds, sizes, "right")]
     # The observed labelling counts as one, so no rate is zero.

@@ -17,7 +17,7 @@ from big_trcm.models.likelihood.means import MainEffects
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import LONGEST_DENSE, Structure
 
-_GROUP_ROWS = 500
+GROUP_ROWS = 500
 _CENTRAL_SHARE = 0.8
 
 
@@ -32,7 +32,7 @@ def sphered_blocks(
             f"Sphering takes at most {LONGEST_DENSE} columns, but the data has {blocks.shape[1]}. "
             "Use the default method of row_tests."
         )
-    groups = regroup(engine, blocks, split_rows(np.arange(blocks.shape[0]), _GROUP_ROWS))
+    groups = regroup(engine, blocks, split_rows(np.arange(blocks.shape[0]), GROUP_ROWS))
     shelf = engine.shelf(2 * groups.nbytes)
     read = groups.map(engine, np.asarray, label="sphering", cell_bytes=32)
     kept = [

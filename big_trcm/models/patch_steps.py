@@ -21,7 +21,7 @@ from big_trcm.models.factors import INDEPENDENT, LOW_RANK, Settings, factor_from
 from big_trcm.models.pieces import Local, Piece
 
 # Among many patches an L2 factor keeps this rank, or the model would be as large as the data.
-_RANK_AMONG_PATCHES = 64
+RANK_AMONG_PATCHES = 64
 _SOLVER_STEPS = 2000
 _SLAB_CELLS = 2**18
 
@@ -81,7 +81,7 @@ def estimate_patch(
         factor = Identity(n_rows)
     else:
         samples = _damped(piece.shared.factor, settings).whiten(residuals.T).T
-        max_rank = _RANK_AMONG_PATCHES if among_patches else n_rows
+        max_rank = RANK_AMONG_PATCHES if among_patches else n_rows
         factor = factor_from_samples(samples, (~missing).sum(axis=1), settings, max_rank)
         del samples
     local = Local(factor, row_means)

@@ -109,6 +109,16 @@ class Request:
             )
 
     @property
+    def names(self) -> list[str]:
+        """The structure that was asked for on each side, or "auto"."""
+        return ["auto" if len(side) > 1 else side[0] for side in (self.rows, self.columns)]
+
+    @property
+    def needs_likelihood(self) -> bool:
+        """Whether only the fit by penalized likelihood can serve."""
+        return self.method != "auto" or "l1" in self.names
+
+    @property
     def lets_row_variances_differ(self) -> bool:
         return "diagonal" in self.rows or "neighbors" in self.rows
 

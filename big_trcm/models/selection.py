@@ -30,7 +30,7 @@ _FIRST_FLOOR = 0.1
 _FIRM_FLOOR = 0.3
 _FIRST_RIDGE = 0.2
 _STEPS = {"penalty": 6.0, "ridge": 4.0, "n_neighbors": 2.0, "damping": 5.0, "rank": 1.4}
-_LIMITS = {
+LIMITS = {
     "penalty": (1e-14, 1e8),
     "ridge": (1e-3, 100.0),
     "n_neighbors": (6, 24),
@@ -75,7 +75,7 @@ class Search:
         #: The settings of every step taken. Threads may append at the same time.
         self.steps: list[Settings] = []
         most = largest_rank(*sorted([self.patches.n_rows[0], self.patches.n_columns]))
-        self.limits = _LIMITS | {"rank": (1, min(most, _LIMITS["rank"][1]))}
+        self.limits = LIMITS | {"rank": (1, min(most, LIMITS["rank"][1]))}
 
     def marginal(self) -> Trial:
         """The best model with few parameters between its rows."""

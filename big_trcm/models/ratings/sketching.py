@@ -22,7 +22,7 @@ from big_trcm.models.ratings.tiles import Tile, Tiling, span_of, with_features, 
 
 N_COUNT_FEATURES = 2
 
-_N_PASSES = 3
+N_PASSES = 3
 # For the start only: lines with few ratings count as if they had this many more.
 _DAMPING = 10.0
 
@@ -50,7 +50,7 @@ def sketch(
     rng = np.random.default_rng([seed, 1])
     bases = [rng.standard_normal((len(counts), width)) for width in (rank, n_footprints)]
     shelf = engine.shelf(4 * len(long_counts) * (N_COUNT_FEATURES + n_footprints))
-    for remaining in reversed(range(_N_PASSES)):
+    for remaining in reversed(range(N_PASSES)):
         tables = [_table(scale * basis) for scale, basis in zip(scales, bases, strict=True)]
         passing = engine.shelf(sum(table.nbytes for table in tables))
         shared = (biases, *map(passing.put, tables), n_footprints, None if remaining else shelf)

@@ -24,9 +24,9 @@ _TILE_LINES = 4096
 _LINE_WORK = 40
 # A task loads and returns a table of the short side, which must be a small part of its work.
 _WORK_PER_SHORT_LINE, _LEAST_WORK = 128, 200_000
-_PROBE_STRIDE, _LARGEST_PROBE = 20, 50_000
-_LARGEST_HISTORY_IN_MEMORY = 2**26
-_BYTES_PER_RATING, _CUTTING_BYTES = 16, 64
+_PROBE_STRIDE, LARGEST_PROBE = 20, 50_000
+LARGEST_HISTORY_IN_MEMORY = 2**26
+BYTES_PER_RATING, CUTTING_BYTES = 16, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +134,7 @@ class Plan:
         """What a task needs to hold a tile, and this many floats for each line that it meets."""
         n_lines = np.diff(self.tile_edges).max() + len(self.counts[1])
         n_ratings = np.diff(self.ends[self.tile_edges]).max()
-        return int(4 * floats_per_line * n_lines + 2 * _BYTES_PER_RATING * n_ratings)
+        return int(4 * floats_per_line * n_lines + 2 * BYTES_PER_RATING * n_ratings)
 
 
 def long_first(ratings: Ratings, of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
@@ -142,18 +142,21 @@ def long_first(ratings: Ratings, of_rows: Any, of_columns: Any) -> tuple[Any, An
     return (of_rows, of_columns) if ratings.by_rows else (of_columns, of_rows)
 
 
+def history_bytes(ratings: Ratings) -> int:
+    return ratings.n_ratings * np.min_scalar_type(min(ratings.shape)).itemsize
+
+
 def cut_tiles(engine: Engine, ratings: Ratings, plan: Plan, seed: int) -> Tiling:
     """Read the ratings twice: for their units, and to leave the tiles on a shelf."""
     n_ratings, handles = ratings.n_ratings, [h for _, h in ratings.without_times().partitions]
-    peak_bytes = _CUTTING_BYTES * int(ratings.partition_sizes.max())
-    shelf = engine.shelf(_BYTES_PER_RATING * n_ratings)
-    history_bytes = n_ratings * np.min_scalar_type(min(ratings.shape)).itemsize
-    small = history_bytes <= _LARGEST_HISTORY_IN_MEMORY
-    history_shelf = Shelf() if small else engine.scratch_shelf(history_bytes)
+    peak_bytes = CUTTING_BYTES * int(ratings.partition_sizes.max())
+    shelf = engine.shelf(BYTES_PER_RATING * n_ratings)
+    small = history_bytes(ratings) <= LARGEST_HISTORY_IN_MEMORY
+    history_shelf = Shelf() if small else engine.scratch_shelf(history_bytes(ratings))
 
     tasks: list[tuple] = [(handle,) for handle in handles]
     units = _units(engine.map(_survey, tasks, label="reading ratings", peak_bytes=peak_bytes))
-    n_held = min(n_ratings // _PROBE_STRIDE, _LARGEST_PROBE)
+    n_held = min(n_ratings // _PROBE_STRIDE, LARGEST_PROBE)
     held = np.sort(np.random.default_rng(seed).choice(n_ratings, n_held, replace=False))
     is_rated = long_first(ratings, ratings.row_counts, ratings.column_counts)[1] > 0
     tasks = []
