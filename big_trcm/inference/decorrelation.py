@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from big_trcm.data.access import checked_output
 from big_trcm.data.alignment import aligned_square
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
@@ -18,7 +19,6 @@ from big_trcm.inference.row_tests import PENALTY, check_count
 from big_trcm.inference.sphered import sphered_blocks
 from big_trcm.inference.testing import Sample
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 
 def decorrelate(
@@ -57,7 +57,7 @@ def decorrelate(
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
     plan = read_design(data, layout, groups, design, samples, contrast)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     with Engine(memory, scratch, progress) as engine:
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         model = Estimator.ordinary(plan, Sample.of(engine, blocks, seed, small=True).unit)
@@ -76,6 +76,10 @@ def eta(column_covariance: Any, groups: Any, *, contrast: Any = None) -> float:
     column_covariance : array-like, DataFrame or Covariance
     groups, contrast
         As in `row_tests`.
+
+    Returns
+    -------
+    float
 
     Examples
     --------

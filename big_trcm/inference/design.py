@@ -126,11 +126,14 @@ def by_label(given: Any, labels: pd.Index, name: str) -> pd.DataFrame:
     table = pd.DataFrame(given)
     index = table.index
     numbered = _is_default(labels) and index.dtype.kind in "iu" and index.isin(labels).all()
-    if _is_default(index) or (_is_default(labels) and not numbered):
+    # As in nilearn's design matrices, which are indexed by seconds and not by volume.
+    timed = index.dtype.kind == "f" and labels.dtype.kind in "iu" and labels.name == "time"
+    if _is_default(index) or timed or (_is_default(labels) and not numbered):
         if len(table) != len(labels):
             raise ValueError(
                 f"{name} has {len(table)} entries, but the data has {len(labels)} columns. Give "
-                "one for each column; if the samples are the rows, pass dim=0."
+                "one for each column. If the samples are the rows, pass dim=0; if volumes were "
+                "censored, take the entries numbered `x.time`."
             )
         return table.reset_index(drop=True)
     for owner, each in ((name, index), ("The data", labels)):

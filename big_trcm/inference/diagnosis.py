@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -36,14 +36,26 @@ class NullCheck(Result):
     n_discoveries : numpy.ndarray
         One count for each relabelling.
     n_passes : int
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal(size=(200, 12))
+    >>> null_check(x, [0, 1] * 6, method="t", n_relabellings=10).n_discoveries.shape
+    (10,)
     """
 
     level: float
     error_rate: float
     std_error: float
     rejection_rate: float
-    n_discoveries: np.ndarray = field(repr=False)
+    n_discoveries: np.ndarray
     n_passes: int
+
+    def __repr__(self) -> str:
+        return self._summary(
+            f"error_rate={self.error_rate:.2g} ± {self.std_error:.2g} at level={self.level:g}",
+            f"{len(self.n_discoveries):,} relabellings",
+        )
 
 
 def null_check(

@@ -44,6 +44,12 @@ class IdentityTest(Result):
     n_lines, n_samples : int
         How many lines of the tested side, and of the other, were used.
     n_simulations, n_passes : int
+
+    Examples
+    --------
+    >>> walks = np.random.default_rng(0).normal(size=(60, 20)).cumsum(axis=1)
+    >>> identity_test(walks, "columns", n_simulations=99).p_values["adjacent"]
+    0.01
     """
 
     side: str

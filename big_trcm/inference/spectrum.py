@@ -4,7 +4,7 @@ Its energy in a narrow band is unbiased but noisy. The rest of its spectrum is p
 only so much about that band. How much is learned across rows, and the two are pooled accordingly.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy.optimize
@@ -29,7 +29,7 @@ class Spectrum:
     weights: np.ndarray
     band_df: float
     slopes: np.ndarray | None = None
-    prior: VariancePrior = VariancePrior()
+    prior: VariancePrior = field(default_factory=VariancePrior)
 
     @classmethod
     def of(cls, patterns: np.ndarray, weights: np.ndarray) -> "Spectrum":

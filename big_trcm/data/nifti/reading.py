@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.labelled import Labelled, working_dtype
@@ -110,11 +111,7 @@ def read_nifti(
         pairs = zip(planned, tables, strict=True)
         bases = [run_basis(run, drift, high_pass, table) for run, table in pairs if len(run.kept)]
     sources = list(dict.fromkeys(map(resolve, [*image_files, *mask_files, *table_files])))
-    output = None
-    if store is not None:
-        output = Output(
-            store, overwrite=overwrite, sources=sources, storage_options=storage_options
-        )
+    output = checked_output(store, overwrite, sources, storage_options)
 
     along_time = time_coordinates(planned) | removed_coordinates(bases)
     kept = np.isin(np.arange(sum(file.n_volumes for file in files)), along_time["time"])
