@@ -15,6 +15,9 @@ from big_trcm.linalg.subspaces import orthonormalize
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
 _ALWAYS_AVAILABLE = 2**27
 _SAFETY = 2
+# A null vector keeps a residual of a few roundings however long the iteration runs. So an error
+# that has been down to so many roundings so many times is accepted.
+_ROUNDINGS, _PATIENCE = 4, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,7 @@ def lanczos(
     n_blocks = max(memory, _ALWAYS_AVAILABLE) // (2 * block.nbytes)
     room = min(size, width * min(max(n_blocks, _FEWEST_BLOCKS), _MOST_BLOCKS))
     basis, images = np.empty((room, size)).T, np.empty((room, size)).T
-    projected, end = np.empty((room, room)), 0
+    projected, end, n_close = np.empty((room, room)), 0, 0
     for n_iter in range(1, max_iter + 1):
         image = multiply(block) if image is None else image
         start, end = end, end + block.shape[1]
@@ -72,10 +75,12 @@ def lanczos(
         wanted, last = squares[:rank], mix[start:end, :rank]
         residuals = np.sqrt(np.abs(np.diag(last.T @ (outside.T @ outside) @ last)))
         slack = _SAFETY * _truncation(wanted, residuals, squares[-1])
-        error = relative_error(wanted, slack, eps, rtol)
         spread = np.linalg.norm(sizes[:, None] * mix[:, :rank], axis=0)
         excess = np.maximum(spread - 4 * np.sqrt(wanted), 0)
-        rounding = relative_error(wanted, eps * np.sqrt(squares[0]) * excess, eps, rtol)
+        noise = eps * np.sqrt(squares[0]) * excess
+        n_close += relative_error(wanted, np.maximum(slack, noise), _ROUNDINGS * eps, rtol) <= rtol
+        floor = eps if n_close < _PATIENCE else _ROUNDINGS * eps
+        error, rounding = (relative_error(wanted, each, floor, rtol) for each in (slack, noise))
         # One block of random vectors says nothing about what lies outside it.
         trusted = n_iter > 1 or end == size
         done = n_iter == max_iter or (trusted and max(error, rounding) <= rtol)
