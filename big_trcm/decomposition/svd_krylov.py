@@ -36,6 +36,12 @@ def block_width(rank: int, size: int) -> int:
     return min(size, 16 * -(-(rank + max(rank // 2, 20)) // 16))
 
 
+def basis_width(size: int, width: int, memory: int) -> int:
+    """How many vectors, with their images, are kept before a restart."""
+    n_blocks = max(memory, _ALWAYS_AVAILABLE) // (16 * size * width)
+    return min(size, width * min(max(n_blocks, _FEWEST_BLOCKS), _MOST_BLOCKS))
+
+
 def relative_error(
     squares: np.ndarray, slack: np.ndarray | float, eps: float, rtol: float
 ) -> float:
@@ -59,8 +65,7 @@ def lanczos(
 ) -> Subspace:
     """Iterate from an orthonormal ``block``, whose ``image`` under `multiply` may be known."""
     size, width = block.shape
-    n_blocks = max(memory, _ALWAYS_AVAILABLE) // (2 * block.nbytes)
-    room = min(size, width * min(max(n_blocks, _FEWEST_BLOCKS), _MOST_BLOCKS))
+    room = basis_width(size, width, memory)
     basis, images = np.empty((room, size)).T, np.empty((room, size)).T
     projected, end, n_close = np.empty((room, room)), 0, 0
     for n_iter in range(1, max_iter + 1):

@@ -114,14 +114,10 @@ class Matrix:
         )
         return total.T.astype(float), sum(energies)
 
-    @property
-    def gram_bytes(self) -> int:
-        """What a task needs for `gram`, with the partial sums that wait beside it."""
-        return 48 * self.shape[1] ** 2
-
     def gram(self) -> np.ndarray:
         """``A.T @ A`` of a dense matrix."""
-        return self.sweep(_gram, label="forming the Gram matrix", extra_bytes=self.gram_bytes)[0]
+        needed = gram_bytes(self.shape[1])
+        return self.sweep(_gram, label="forming the Gram matrix", extra_bytes=needed)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,6 +160,11 @@ class SparsePiece:
         own, other = (self.left, self.right) if axis else (self.right, self.left)
         cross = own @ (other.T @ other) - 2 * (entries @ other)
         return np.maximum(entries.power(2).sum(axis=1) + np.vecdot(own, cross), 0)
+
+
+def gram_bytes(n_columns: int) -> int:
+    """What a task needs for the Gram matrix, with the partial sums that wait beside it."""
+    return 48 * n_columns**2
 
 
 def times(pieces: Sequence[tuple[np.ndarray, Any]], basis: np.ndarray) -> np.ndarray:

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from big_trcm.decomposition.svd_krylov import Subspace, block_width, lanczos, relative_error
-from big_trcm.decomposition.svd_matrix import Band, times
+from big_trcm.decomposition.svd_matrix import Band, gram_bytes, times
 from big_trcm.decomposition.svd_standardizing import Standardized
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Deferred, Shelf
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize, stable_signs
 
-_FIRST_RANK = 12
-_USUAL_PASSES = 6
+FIRST_RANK = 12
+USUAL_PASSES = 6
+#: What the QR factorization needs for each cell of a band's share of ``u``.
+QR_BYTES = 24
 
 
 @dataclass(eq=False)
@@ -36,10 +38,10 @@ class Solver:
         self._size = int(self.data.live_columns.sum())
         self._limit = min(self._size, int(self.data.live_rows.sum()))
         self._eps = float(np.finfo(self.data.matrix.dtype).eps)
-        self._rank = min(_FIRST_RANK, self._limit) if self.wanted < 1 else int(self.wanted)
+        self._rank = min(FIRST_RANK, self._limit) if self.wanted < 1 else int(self.wanted)
         self._gram: np.ndarray | None = None
         self._image: np.ndarray | None = None
-        if self._gram_cost() <= _USUAL_PASSES:
+        if self._gram_cost() <= USUAL_PASSES:
             self._gram = self._form_gram()
             self.energy = float(np.trace(self._gram))
         else:
@@ -106,13 +108,9 @@ class Solver:
         return replace(found, n_iter=n_iter + found.n_iter)
 
     def _gram_cost(self) -> float:
-        """The Gram matrix and its eigenvectors, in Lanczos passes."""
-        matrix = self.data.matrix
-        source, (n_rows, n_columns) = matrix.source, matrix.shape
-        if source.sparse or source.band_bytes + 2 * matrix.gram_bytes > source.engine.plan.budget:
-            return math.inf
-        width = block_width(self._rank, self._size)
-        return n_columns * (1 + 4 * n_columns / n_rows) / (5 * width)
+        source = self.data.matrix.source
+        room = 0 if source.sparse else source.engine.plan.budget - source.band_bytes
+        return gram_cost(source.tiles.shape, block_width(self._rank, self._size), room)
 
     def _form_gram(self) -> np.ndarray:
         gram, live = self.data.matrix.gram(), self.data.live_columns
@@ -121,6 +119,14 @@ class Solver:
     def _widen(self, vectors: np.ndarray) -> np.ndarray:
         n_more = block_width(self._rank, self._size) - vectors.shape[1]
         return orthonormalize(np.hstack([vectors, self._rng.standard_normal((self._size, n_more))]))
+
+
+def gram_cost(shape: tuple[int, int], width: int, room: int) -> float:
+    """The Gram matrix and its eigenvectors, in Lanczos passes with a block this wide."""
+    n_rows, n_columns = shape
+    if 2 * gram_bytes(n_columns) > room:
+        return math.inf
+    return n_columns * (1 + 4 * n_columns / n_rows) / (5 * width)
 
 
 def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarray, np.ndarray]:
@@ -137,7 +143,7 @@ def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarr
         shelf,
         by_row=[data.live_rows],
         label="projecting",
-        extra_bytes=24 * rank * max(map(len, rows)),
+        extra_bytes=QR_BYTES * rank * max(map(len, rows)),
     )
     kept, triangles = zip(*notes, strict=True)
     left, values, right = np.linalg.svd(np.vstack(triangles), full_matrices=False)
