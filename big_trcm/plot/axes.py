@@ -110,7 +110,9 @@ def penalty_scale(ax: Axes, values: np.ndarray) -> None:
         if values.min() > 0:
             ax.set_xscale("log")
         else:
-            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(low)), linscale=0.5)
+            linear = 10 ** np.floor(np.log10(low))
+            ax.set_xscale("symlog", linthresh=linear, linscale=0.5)
+            ax.set_xlim(-0.1 * linear, 1.3 * high)
         if values.min() > 0 and high < 300 * low:
             ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         ax.xaxis.set(major_formatter="{x:g}", minor_formatter="")
@@ -141,8 +143,9 @@ def add_colorbar(ax: Axes, colors: ScalarMappable, text: str) -> None:
         orientation = "horizontal"
     else:
         inset, orientation = ax.inset_axes((1.03, 0, 0.035, 1)), "vertical"
-    bar = ax.figure.colorbar(colors, inset, orientation=orientation, extend=extend)
-    bar.set_label(textwrap.fill(text, 44), **PLAIN)
+    ticks = ticker.MaxNLocator(5, steps=[1, 2, 5, 10])
+    bar = ax.figure.colorbar(colors, inset, orientation=orientation, extend=extend, ticks=ticks)
+    bar.set_label(textwrap.fill(text, 48), **PLAIN)
     inset.spines[:].set_visible(False)
 
 

@@ -99,12 +99,19 @@ def _panels(edges: _Edges, labels: pd.Index, measure: str) -> Panels:
     whole = len(edges.ends) == edges.total
     part = "" if whole else f", of the first {len(edges.ends):,} edges"
     graph = partial(_graph, edges=edges, labels=labels, measure=measure, part=part)
-    if labels.nlevels > 1 and np.prod(labels.levshape) == len(labels) and labels.is_unique:
+    if len(labels) > _MOST_ON_A_CIRCLE and _is_grid(labels):
         grid = xr.DataArray.from_series(pd.Series(degrees, labels))
         show = partial(draw_map, array=grid, at={}, legend="edges", kind="size")
         weights = partial(_weights, edges=edges, measure=measure)
         return {"graph": partial(show, title=f"Edges at each cell{part}"), "weights": weights}
     return {"graph": graph, "degrees": partial(_degrees, degrees=degrees, part=part)}
+
+
+def _is_grid(labels: pd.Index) -> bool:
+    if not isinstance(labels, pd.MultiIndex) or labels.nlevels < 2:
+        return False
+    numeric = all(level.dtype.kind in "iuf" for level in labels.levels)
+    return bool(numeric and np.prod(labels.levshape) == len(labels) and labels.is_unique)
 
 
 def _counted(edges: _Edges) -> str:

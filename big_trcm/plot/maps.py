@@ -74,7 +74,7 @@ def draw_correlations(ax: Axes, matrix: np.ndarray, labels: pd.Index, title: str
     ax.set_xticks([])
     add_colorbar(ax, drawn, "correlation")
     ax.spines[:].set_visible(False)
-    label(ax, title)
+    label(ax, title, None, ", ".join(str(name) for name in labels.names if name is not None))
 
 
 def position_text(array: xr.DataArray, dim: Hashable, position: int) -> str:
