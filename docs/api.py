@@ -31,9 +31,10 @@ def members(cls: type) -> Iterator[tuple[str, Any, bool]]:
     """The documented methods and properties of a class's own, and whether each is called."""
     for name in dir(cls):
         member = inspect.getattr_static(cls, name)
-        function = inspect.unwrap(getattr(member, "fget", getattr(member, "func", member)))
+        function = getattr(member, "fget", getattr(member, "func", member))
         ours = inspect.isfunction(function) and function.__module__.startswith("big_trcm")
-        if ours and function.__doc__ and name[0] != "_" and function not in SHARED:
+        shared = function is getattr(Result, name, None)
+        if ours and function.__doc__ and name[0] != "_" and not shared:
             yield name, function, inspect.isfunction(member)
 
 
@@ -69,6 +70,7 @@ def markdown(docstring: str) -> str:
 
 def entry(head: str, body: str) -> str:
     names, _, kind = prose(head).partition(" : ")
+    kind = kind.replace("*", r"\*")
     text = f"- `{names}` ({kind})" if kind else f"- {names}" if "`" in names else f"- `{names}`"
     return f"{text}: {prose(' '.join(body.split()))}" if body else text
 
@@ -82,7 +84,8 @@ def page() -> str:
     text = (
         "# API reference\n\nBuilt from the docstrings by `python docs/api.py`. The examples run as "
     )
-    text += "tests, with numpy as `np` and pandas as `pd`.\n\n| name | what |\n| --- | --- |\n"
+    text += "tests.\n"
+    text += "They take `np`, `pd` and the name that they show as imported.\n\n| name | what |\n| --- | --- |\n"
     order = sorted(things, key=lambda name: ("." in name, inspect.isclass(things[name])))
     anchors: list[str] = []
     for name in order:
@@ -92,7 +95,7 @@ def page() -> str:
         summary = " ".join(inspect.cleandoc(things[name].__doc__).split("\n\n")[0].split())
         text += f"| [`{name}`](#{anchor}) | {prose(summary).replace('|', '&#124;')} |\n"
     text += "\n## Every result\n\n"
-    for method in SHARED:
+    for method in (Result.plot, Result.save):
         text += heading(3, f"result.{method.__name__}", method, True) + markdown(method.__doc__)
     for name in order:
         thing = things[name]
