@@ -34,15 +34,33 @@ def sphered_blocks(
         )
     groups = regroup(engine, blocks, split_rows(np.arange(blocks.shape[0]), GROUP_ROWS))
     shelf = engine.shelf(2 * groups.nbytes)
-    read = groups.map(engine, np.asarray, label="sphering", cell_bytes=32)
-    kept = [
-        shelf.put(_sphere(engine.on_driver(), block, model, penalty, seed)) for _, block in read
-    ]
+    means = np.zeros(blocks.shape[1])
+    if model.design.is_comparison:
+        # Over all rows, or an effect that one group's rows share would pass for a column mean.
+        parts = groups.map(engine, _column_sums, model, label="centring", cell_bytes=48)
+        sums = sum((part for _, part in parts), np.zeros(len(means) + 1))
+        means = sums[:-1] / max(sums[-1], 1)
+    local, read = (
+        engine.on_driver(),
+        groups.map(engine, np.asarray, label="sphering", cell_bytes=32),
+    )
+    kept = [shelf.put(_sphere(local, block, model, means, penalty, seed)) for _, block in read]
     return replace(groups, handles=kept, shelves=(shelf,))
 
 
+def _column_sums(block: np.ndarray, model: Estimator) -> np.ndarray:
+    """Over the rows that can be tested, and then their number."""
+    rows = completed(block[summarize(block, model)["reason"] == 0], model)[0]
+    return np.r_[rows.sum(axis=0), len(rows)]
+
+
 def _sphere(
-    engine: Engine, block: np.ndarray, model: Estimator, penalty: float, seed: int
+    engine: Engine,
+    block: np.ndarray,
+    model: Estimator,
+    means: np.ndarray,
+    penalty: float,
+    seed: int,
 ) -> np.ndarray:
     """Rows that cannot be tested pass through, and gaps stay gaps."""
     design, tested = model.design, summarize(block, model)["reason"] == 0
@@ -50,7 +68,7 @@ def _sphere(
         return block
     rows, gaps = completed(block[tested], model)[0], np.isnan(block[tested])
     if design.is_comparison:
-        rows = rows - rows.mean(axis=0)
+        rows -= means
         rows -= rows.mean(axis=1, keepdims=True)
     noise = design.residuals(rows)
     spread, seen = np.sqrt(np.mean(noise[~gaps] ** 2)), ~gaps.all(axis=0)
@@ -60,8 +78,8 @@ def _sphere(
     # The same penalty on each factor's own sample covariance.
     structures = [Structure("l1", penalty * count / 2) for count in (n_columns, n_rows)]
     problem = Problem.in_memory(np.where(gaps, np.nan, noise / spread)[:, seen])
-    means = MainEffects((0, 1), weighted=False)
-    fit = flipflop(engine, problem, structures, means, rtol=1e-2, max_iter=15, seed=seed)
+    effects = MainEffects((0, 1), weighted=False)
+    fit = flipflop(engine, problem, structures, effects, rtol=1e-2, max_iter=15, seed=seed)
     left, right = map(_inverse_root, fit.factors)
     white = np.zeros_like(noise)
     white[:, seen] = left @ np.where(gaps, 0, noise)[:, seen] @ right
