@@ -10,16 +10,17 @@ import numpy as np
 from big_trcm.conditioning.blockwise import fill_blocks
 from big_trcm.conditioning.drawing import check_draws, draw_blocks, with_draws
 from big_trcm.conditioning.known import Known
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim
 from big_trcm.data.results import Filled, shape_text
+from big_trcm.data.resuming import resuming
 from big_trcm.data.survey import survey
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ def conditional_mean(
     overwrite: bool = False,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     rtol: float = 1e-10,
     max_iter: int = 10_000,
     progress: bool | None = None,
@@ -93,7 +95,7 @@ def conditional_mean(
         The axes that form the columns, when two covariances describe more than two axes.
     rtol, max_iter
         When conjugate gradients stop. Stopping short of ``rtol`` gives a `ConvergenceWarning`.
-    variable, out, overwrite, memory, scratch, progress
+    variable, out, overwrite, memory, scratch, checkpoint, progress
         As in `impute`.
 
     Returns
@@ -112,12 +114,19 @@ def conditional_mean(
     array([[2., 1.],
            [4., 1.]])
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     check_draws(draws, seed)
     data = as_labelled(x, variable=variable)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     known = Known.of(data, (row_covariance, column_covariance, *more_covariances), mean, dim)
-    with Engine(memory, scratch, progress) as engine:
+    # The parameters count as they were read, whatever form they came in.
+    call |= {"row_covariance": None, "column_covariance": None, "more_covariances": None}
+    call |= {"a covariance": known.factors, "mean": known.mean}
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "conditional_mean", data, call),
+    ):
         dtype = data.dtype if draws is None else np.dtype(float)
         blocks = row_blocks(engine, data.values, known.layout, dtype)
         n_gaps = survey(engine, blocks).n_missing

@@ -9,6 +9,7 @@ from big_trcm.conditioning.coupled import solve_coupled
 from big_trcm.conditioning.gaps import solve_gaps
 from big_trcm.conditioning.means import Mean, subtract
 from big_trcm.conditioning.routes import divide
+from big_trcm.engine.batches import map_in_batches
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.engine.layout import Layout
@@ -36,14 +37,16 @@ def fill_blocks(
     residuals = mean.residuals(blocks).handles
     solutions: list[Solution] = []
     parts: list[Kept] = []
-    shelves = []
+    shelves: list[Shelf] = []
     if division.alone:
-        shelves.append(engine.shelf(8 * n_gaps))
         tasks = [
-            (handle, [factor, *others], rtol, max_iter, shelves[0])
+            (handle, [factor, *others], rtol, max_iter)
             for handle, factor in zip(residuals, division.alone, strict=False)
         ]
-        solutions += engine.map(_solve_alone, tasks, label=_JOB, peak_bytes=division.peak_bytes)
+        shelf, needed = engine.shelf(8 * n_gaps), division.peak_bytes
+        solutions, shelves = map_in_batches(
+            engine, _solve_alone, tasks, shelf, [Solution], label=_JOB, peak_bytes=needed
+        )
         parts += [solution.value for solution in solutions]
     for each in division.coupled:
         handles = residuals[len(parts) : len(parts) + len(each.blocks.rows)]

@@ -6,7 +6,7 @@ over all blocks. Its vectors hold only the gaps.
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from big_trcm.engine.handles import Deferred, Handle, Kept, Shelf
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.strips import map_columns
 from big_trcm.engine.vectors import BlockVector
-from big_trcm.linalg.conjugate_gradients import Solution, conjugate_gradients
+from big_trcm.linalg.conjugate_gradients import Iterate, Solution, conjugate_gradients
 from big_trcm.linalg.kronecker import solve_all
 from big_trcm.linalg.maps import footprint
 from big_trcm.linalg.operators import Covariance, Identity
@@ -28,6 +28,19 @@ from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 _VECTORS_ALIVE = 9
 # Reading this many blocks for each costs as much as cutting them into columns and back.
 _WIDEST_HALO = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Shelved:
+    """A `BlockVector` without its engine."""
+
+    shelf: Shelf
+    parts: Sequence[Kept]
+    factor: float
+
+    @classmethod
+    def of(cls, vector: BlockVector) -> "Shelved":
+        return cls(vector.shelf, vector.parts, vector.factor)
 
 
 class GapSystem:
@@ -52,6 +65,13 @@ class GapSystem:
         self._halos = None if _prefers_strips(engine, part) else halos(coupling.direct, blocks.rows)
         self._loadings = [coupling.loadings[rows] for rows in blocks.rows]
         self._shapes = [(len(rows), blocks.shape[1]) for rows in blocks.rows]
+
+    def adopt(self, vector: Shelved) -> BlockVector:
+        """An earlier run's vector, moved to memory or to scratch to be with this run's."""
+        shelf = self.diagonal.fresh_shelf()
+        tasks = [(shelf, part) for part in vector.parts]
+        parts = self._engine.map(Shelf.put, tasks, label="resuming", peak_bytes=self._peak_bytes)
+        return BlockVector(self._engine, shelf, list(parts), vector.factor)
 
     def precondition(self, vector: BlockVector) -> BlockVector:
         return vector.divide(self.diagonal)
@@ -95,13 +115,25 @@ def solve_coupled(
     *,
     rtol: float,
     max_iter: int,
-) -> Solution[BlockVector]:
+) -> Solution[Shelved]:
     """The conditional mean of the NaN cells of the part's residuals: a vector over its blocks."""
-    system = GapSystem(engine, part, n_gaps, others)
-    rhs = system.pull(part.blocks.deferred(np.nan_to_num).handles) * -1.0
-    return conjugate_gradients(
-        system.multiply, rhs, system.precondition, rtol=rtol, max_iter=max_iter
-    )
+    with engine.stages.stage("solving", (Iterate, Solution, Shelved)) as stage:
+        if isinstance(kept := stage.restore(), Solution):
+            return kept
+        system = GapSystem(engine, part, n_gaps, others)
+        kept = kept and replace(kept, vectors=tuple(map(system.adopt, kept.vectors)))
+        found = conjugate_gradients(
+            system.multiply,
+            system.pull(part.blocks.deferred(np.nan_to_num).handles) * -1.0,
+            system.precondition,
+            rtol=rtol,
+            max_iter=max_iter,
+            resume=kept,
+            report=lambda at: stage.keep(replace(at, vectors=tuple(map(Shelved.of, at.vectors)))),
+        )
+        solution = found.with_value(Shelved.of(found.value))
+        stage.keep(solution, last=True)
+    return solution
 
 
 def _prefers_strips(engine: Engine, part: Coupled) -> bool:

@@ -20,6 +20,7 @@ from big_trcm.conditioning.blockwise import fill_residuals
 from big_trcm.conditioning.known import Known
 from big_trcm.conditioning.means import subtract
 from big_trcm.conditioning.transforming import apply_along_axes
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim
@@ -34,7 +35,6 @@ from big_trcm.linalg.noise import normal_at
 from big_trcm.linalg.operators import Identity
 from big_trcm.linalg.roots import coloring
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 _BATCH_CELLS = 2**18
 # With one stream, drawing the gaps of a sample with the sample's seed would give back the sample.
@@ -80,7 +80,7 @@ def sample(
     if np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype={dtype!r} must be float32 or float64.")
     data, dtype = as_labelled(like), np.dtype(dtype)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     known = Known.of(data, covariances, mean, dim)
     n_rows, width = known.layout.matrix_shape
     with Engine(memory, scratch, progress) as engine:
@@ -166,7 +166,8 @@ def _free_draws(
     """Batches of draws with mean zero, in blocks of these rows."""
     n_rows, width = shape = known.layout.matrix_shape
     roots = [coloring(factor) for factor in known.factors]
-    step = max(1, min(_BATCH_CELLS, engine.plan.block_bytes // 8) // (n_rows * width))
+    cells = engine.stages.fixed("batches", min(_BATCH_CELLS, engine.plan.block_bytes // 8))
+    step = max(1, cells // (n_rows * width))
     for start in range(0, n, step):
         draws = np.arange(start, min(start + step, n))
         noise = [Deferred(_noise, (rows, draws, shape, key, dtype)) for rows in groups]

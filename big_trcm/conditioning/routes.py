@@ -47,8 +47,10 @@ class Division:
 def divide(engine: Engine, blocks: RowBlocks, covariance: Covariance, job: str) -> Division:
     """Regroup the rows, in one pass, unless the new blocks would be too large to solve."""
     width = blocks.shape[1]
-    height = max(1, engine.plan.block_bytes // (8 * width))
-    fitting = engine.plan.budget // (CELL_BYTES * width)
+    block_bytes, budget = engine.stages.fixed(
+        "blocks", (engine.plan.block_bytes, engine.plan.budget)
+    )
+    height, fitting = max(1, block_bytes // (8 * width)), budget // (CELL_BYTES * width)
     single = max(1, min(_LARGEST_SINGLE_TASK // width, fitting // 2))
     most = max(fitting, 1) if isinstance(covariance, BlockDiagonal) else single
     alone: list[Part] = []

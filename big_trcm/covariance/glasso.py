@@ -26,9 +26,11 @@ from big_trcm.covariance.glasso_solution import Stopping
 from big_trcm.covariance.sparse import SparseCovariance, check_axis
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.resuming import resuming
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
+from big_trcm.storage.locations import Location
 
 
 def graphical_lasso(
@@ -49,6 +51,7 @@ def graphical_lasso(
     max_iter: int = 1000,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> GraphicalLasso | GraphicalLassoPath:
@@ -89,8 +92,10 @@ def graphical_lasso(
         The most sweeps over a component.
     memory : int or str, optional
         The working budget of each worker.
-    scratch : path, optional
+    scratch : path or URL, optional
         Where to keep a copy of ``data`` that does not fit in memory.
+    checkpoint : path or URL, optional
+        A directory for the job's progress. If the job is cut short, the same call resumes it.
     seed : int
         Chooses the folds, and the order and the sketch of an approximation.
     progress : bool, optional
@@ -123,6 +128,7 @@ def graphical_lasso(
     0      a      b     -0.420                0.406        False
     1      b      c     -0.222                0.229        False
     """
+    call = dict(locals()) | {"whether data= is given": data is not None}
     alphas = _check_penalties(alpha, candidates)
     _check_options(gamma, n_folds, max_exact, n_samples)
     check_stopping(rtol, max_iter)
@@ -136,7 +142,10 @@ def graphical_lasso(
     )
     settings = Settings(Stopping(rtol, max_iter), int(max_exact), int(seed))
 
-    with Engine(memory, scratch, progress) as engine:
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "graphical_lasso", given, call),
+    ):
         moments: Moments
         if data is None:
             moments, labels = read_matrix(engine, given)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -73,7 +74,7 @@ def fit_path(moments: Moments, alphas: Sequence[float], settings: Settings) -> l
     Components only split as α grows. So one screening at the smallest serves the whole path,
     except within the components that are too large there.
     """
-    variances = moments.variances
+    variances, stages = moments.variances, moments.engine.stages
     exact: list[list[Solution]] = [[] for _ in alphas]
     factors: list[list[Solution]] = [[] for _ in alphas]
     active, order = np.ones(len(variances), bool), factor_order(len(variances), settings.seed)
@@ -91,16 +92,24 @@ def fit_path(moments: Moments, alphas: Sequence[float], settings: Settings) -> l
         ridge = None if settings.ridge_share is None else settings.ridge_share * alphas[last]
         for giant in giants:
             members = order[labels[order] == giant[0]]
-            factors[last] += [
-                moments.approximate(members, LocalFit(alphas[last], ridge), settings.seed)
-            ]
+            work = partial(
+                moments.approximate, members, LocalFit(alphas[last], ridge), settings.seed
+            )
+            factors[last] += [stages.once("approximating", work, [Solution])]
         if small:
-            paths += moments.solve(small, remaining, settings.stopping)
+            solve = partial(_solved, moments, small, remaining, settings.stopping)
+            paths += stages.once("solving components", solve, [Solution])
         for index, parts in enumerate(zip(*paths, strict=True)):
             exact[index] += parts
         if not giants:
             break
     return list(map(Fit, alphas, map(joined, exact), map(joined, factors)))
+
+
+def _solved(
+    moments: Moments, groups: list[np.ndarray], alphas: Sequence[float], stopping: Stopping
+) -> list[list[Solution]]:
+    return list(moments.solve(groups, alphas, stopping))
 
 
 def approximation_residual(moments: Moments, fit: Fit, settings: Settings) -> float:

@@ -4,17 +4,21 @@ import math
 import os
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Filled, shape_text
+from big_trcm.data.resuming import resuming
 from big_trcm.data.survey import survey
 from big_trcm.decomposition.fraa_clusters import complete_clusters
 from big_trcm.decomposition.fraa_completion import RTOL, Settings, complete
@@ -26,7 +30,6 @@ from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +96,7 @@ def fraa(
     overwrite: bool = False,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = RTOL,
     max_iter: int = 1000,
@@ -118,7 +122,7 @@ def fraa(
     rtol, max_iter
         Stop when a step would gain less than ``rtol`` of the squared residual. Stopping at
         ``max_iter`` instead gives a `ConvergenceWarning`.
-    dim, variable, out, overwrite, memory, scratch, progress
+    dim, variable, out, overwrite, memory, scratch, checkpoint, progress
         As in `impute`.
 
     Returns
@@ -137,8 +141,7 @@ def fraa(
            [ 3.,  6.,  9.],
            [ 4.,  8., 12.]])
     """
-    settings, resources = Settings(ridge, rtol, max_iter, seed), (memory, scratch, progress)
-    return _run(x, rank, 1, settings, dim, variable, out, overwrite, resources)
+    return _run("fraa", dict(locals()) | {"n_clusters": 1})
 
 
 def ifraa(
@@ -153,6 +156,7 @@ def ifraa(
     overwrite: bool = False,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = RTOL,
     max_iter: int = 1000,
@@ -169,7 +173,9 @@ def ifraa(
     n_clusters : int, optional
         For k-means. By default it is chosen on held-out cells, and may be 1. A cluster with too
         little data for a fit of its own keeps the first stage's values.
-    ridge, seed, rtol, max_iter, dim, variable, out, overwrite, memory, scratch, progress
+    ridge, seed, rtol, max_iter, dim, variable, out, overwrite
+        As in `fraa`.
+    memory, scratch, checkpoint, progress
         As in `fraa`.
 
     Returns
@@ -183,30 +189,26 @@ def ifraa(
     >>> ifraa(x, rank=1, n_clusters=2).filled[2].round(6)
     array([12., 24., 36.])
     """
-    settings, resources = Settings(ridge, rtol, max_iter, seed), (memory, scratch, progress)
-    return _run(x, rank, n_clusters, settings, dim, variable, out, overwrite, resources)
+    return _run("ifraa", dict(locals()))
 
 
-def _run(
-    x: Any,
-    rank: int | None,
-    n_clusters: int | None,
-    settings: Settings,
-    dim: Dim,
-    variable: Hashable | None,
-    out: Location | None,
-    overwrite: bool,
-    resources: tuple[Any, ...],
-) -> Completion:
-    data = as_labelled(x, variable=variable)
-    given = matrix_layout(data, dim)
+def _run(function: str, call: dict[str, Any]) -> Completion:
+    """``call`` holds the arguments of `ifraa`."""
+    rank, n_clusters, out, overwrite = itemgetter("rank", "n_clusters", "out", "overwrite")(call)
+    settings = Settings(call["ridge"], call["rtol"], call["max_iter"], call["seed"])
+    data = as_labelled(call["x"], variable=call["variable"])
+    given = matrix_layout(data, call["dim"])
     _check(given.matrix_shape, rank, n_clusters, settings)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
+    output = checked_output(out, overwrite, data.sources)
     tall = given.matrix_shape[0] >= given.matrix_shape[1]
     layout = given if tall else given.transposed
 
     # The products are too thin to gain from BLAS threads, which spin between them.
-    with Engine(*resources) as engine, serial_blas():
+    with (
+        Engine(call["memory"], call["scratch"], call["progress"]) as engine,
+        resuming(engine, function, data, call),
+        serial_blas(),
+    ):
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         blocks = blocks if blocks.shelves else cache(engine, blocks)
         found = survey(engine, blocks)
@@ -215,9 +217,9 @@ def _run(
         if rank is None or n_clusters != 1:
             sample = sample_rows(engine, blocks, found, settings.seed)
         if rank is None or n_clusters is None:
-            validation = Validation.of(engine, sample, settings)
-            rank, n_clusters, inner, error = _choose(validation, rank, n_clusters)
-            curve = validation_curve("rank", validation.by_rank.items())
+            choose = partial(_choose, Validation.of(engine, sample, settings), rank, n_clusters)
+            rank, n_clusters, inner, error, by_rank = engine.stages.once("choosing", choose)
+            curve = validation_curve("rank", by_rank.items())
         else:
             inner, error, curve = rank, None, None
         fits = [complete(engine, blocks, found, rank, settings)]
@@ -248,13 +250,13 @@ def _run(
 
 def _choose(
     validation: Validation, rank: int | None, n_clusters: int | None
-) -> tuple[int, int, int, float | None]:
+) -> tuple[int, int, int, float | None, dict[int, float]]:
     overall = inner = rank or validation.best_rank()
     if n_clusters != 1:
         ranks = [rank] if rank else sorted({-(-overall // part) for part in (1, 2, 4)})[::-1]
         n_clusters, inner = validation.best_clusters(overall, n_clusters, ranks)
     error = validation.error(overall, n_clusters, inner)
-    return overall, n_clusters, inner, None if math.isnan(error) else error
+    return overall, n_clusters, inner, None if math.isnan(error) else error, validation.by_rank
 
 
 def _check(shape: tuple[int, ...], rank: Any, n_clusters: Any, settings: Settings) -> None:

@@ -1,6 +1,6 @@
 """The FRAA iteration: fill each row by regression on a subspace, and update the subspace."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Fit:
     change: float = 1.0
 
     def scores(self, block: np.ndarray) -> np.ndarray:
-        return regress(np.divide(block, self.unit, dtype=float), self.basis, self.ridge)
+        return regress(_in_units(block, self.unit), self.basis, self.ridge)
 
     def fill(self, block: np.ndarray) -> np.ndarray:
         """Wholly missing rows and columns stay NaN."""
@@ -67,16 +67,18 @@ def complete(
     freedom = max(n_observed - rank * (n_rows + n_columns - rank), n_observed / 10)
     unit = float(np.maximum(-found.lowest, found.highest)[live].max()) or 1.0
 
-    # Start from the leading vectors of the data with the column means in its gaps.
-    sums = _sum(engine, blocks, _column_sums, unit)[0]
-    means = sums / np.maximum(found.column_counts, 1)
-    rng = np.random.default_rng(settings.seed)
-    vectors = np.zeros((len(live), min(rank + _SPARE_VECTORS, n_columns)))
-    vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
-    fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live)
-    for n_iter in range(1 - _START_PASSES, settings.max_iter + 1):
-        start = means if n_iter < 1 else None
-        image, residual = _sum(engine, blocks, _step, fit, vectors, start)
+    def start() -> tuple[Fit, np.ndarray, np.ndarray]:
+        """The first passes find the leading vectors of the data with column means in its gaps."""
+        means = _sum(engine, blocks, _column_sums, unit)[0] / np.maximum(found.column_counts, 1)
+        rng = np.random.default_rng(settings.seed)
+        vectors = np.zeros((len(live), min(rank + _SPARE_VECTORS, n_columns)))
+        vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
+        fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live, n_iter=-_START_PASSES)
+        return fit, vectors, means
+
+    def advance(fit: Fit, vectors: np.ndarray, means: np.ndarray) -> tuple[Fit, np.ndarray]:
+        n_iter = fit.n_iter + 1
+        image, residual = _sum(engine, blocks, _step, fit, vectors, means if n_iter < 1 else None)
         projected = vectors.T @ image
         squares, mix = leading_eigenpairs(projected, len(projected))
         floor = _EXACT * squares[0] + 1e-300
@@ -89,11 +91,17 @@ def complete(
         # The noise variance over each coefficient's variance: it vanishes as the fit becomes exact.
         noise = settings.ridge * residual / freedom * n_rows + _ROUNDING * squares[0]
         ridge = noise / (squares[:rank] + floor)
-        fit = replace(
-            fit, basis=vectors[:, :rank].copy(), ridge=ridge, n_iter=n_iter, change=change
-        )
-        if n_iter > 0 and change <= settings.rtol:
-            return replace(fit, converged=True)
+        converged = n_iter > 0 and change <= settings.rtol
+        return Fit(vectors[:, :rank].copy(), ridge, unit, live, converged, n_iter, change), vectors
+
+    def is_done(fit: Fit) -> bool:
+        return fit.converged or fit.n_iter == settings.max_iter
+
+    with engine.stages.stage("completing", [Fit]) as stage:
+        fit, vectors, means = stage.restore() or start()
+        while not is_done(fit):
+            fit, vectors = advance(fit, vectors, means)
+            stage.keep((fit, vectors, means), last=is_done(fit))
     return fit
 
 
@@ -116,8 +124,13 @@ def _panels(block: np.ndarray) -> list[np.ndarray]:
     return [block[start : start + height] for start in range(0, len(block), height)]
 
 
+def _in_units(block: np.ndarray, unit: float) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # A signalling NaN is a gap like any other.
+        return np.divide(block, unit, dtype=float, order="C")
+
+
 def _column_sums(block: np.ndarray, unit: float) -> tuple[np.ndarray]:
-    return (np.nansum(block / unit, axis=0, dtype=float),)
+    return (np.sum([np.nansum(_in_units(panel, unit), axis=0) for panel in _panels(block)], 0),)
 
 
 def _step(
@@ -127,7 +140,7 @@ def _step(
     image, residual = np.zeros(vectors.shape), 0.0
     basis = np.ascontiguousarray(fit.basis)
     for panel in _panels(block):
-        rows = np.divide(panel, fit.unit, dtype=float, order="C")
+        rows = _in_units(panel, fit.unit)
         gaps = np.isnan(rows)
         rows = np.where(gaps, 0, rows)
         if start is None:

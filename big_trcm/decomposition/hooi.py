@@ -7,7 +7,7 @@ HOOI step would move to. Since they contain the model, the error cannot rise.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from big_trcm.decomposition.projections import Projections, read_projections
 from big_trcm.decomposition.truncation import feasible, lift, shrink, truncate
 from big_trcm.engine.boxes import Boxes
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.stages import Stage
 from big_trcm.linalg.kronecker import unfold
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
 
@@ -42,14 +43,22 @@ class Fit:
     n_iter: int
 
 
+@dataclass(eq=False)
 class Search:
     """The bases of the next read, and the model that they contain, if there is one yet."""
 
-    def __init__(self, shape: Sequence[int], rank: Sequence[int], seed: int) -> None:
-        self.shape, self.rank = shape, rank
-        self.model: Model | None = None
-        self._rng = np.random.default_rng(seed)
-        self._set([np.empty((length, 0)) for length in shape], [OVERSAMPLING + r for r in rank])
+    shape: Sequence[int]
+    rank: Sequence[int]
+    rng: np.random.Generator
+    model: Model | None = None
+    bases: list[np.ndarray] = field(default_factory=list)
+    sketches: list[np.ndarray | None] = field(default_factory=list)
+
+    @classmethod
+    def random(cls, shape: Sequence[int], rank: Sequence[int], seed: int) -> "Search":
+        search = cls(shape, rank, np.random.default_rng(seed))
+        search._set([np.empty((length, 0)) for length in shape], [OVERSAMPLING + r for r in rank])
+        return search
 
     @property
     def is_sketched(self) -> bool:
@@ -105,7 +114,7 @@ class Search:
         length, count = vectors.shape
         if width >= length:
             return np.eye(length)
-        padding = self._rng.standard_normal((length, max(width - count, 0)))
+        padding = self.rng.standard_normal((length, max(width - count, 0)))
         return orthonormalize(np.hstack([vectors[:, :width], padding]))
 
     def _sketch(self, axis: int) -> np.ndarray | None:
@@ -120,6 +129,9 @@ class Search:
         return orthonormalize(unfold(self.model.within(self.bases), axis).T)
 
 
+SEARCH_TYPES = (Search, Model)
+
+
 def fit_complete(
     engine: Engine,
     boxes: Boxes,
@@ -128,12 +140,13 @@ def fit_complete(
     seed: int,
     rtol: float,
     max_iter: int,
+    stage: Stage,
 ) -> Fit | None:
     """Decompose to ``rank`` or else to ``max_error``. None if some cell is not finite."""
-    search = Search(boxes.shape, rank or [_FIRST_GUESS] * len(boxes.shape), seed)
+    search = Search.random(boxes.shape, rank or [_FIRST_GUESS] * len(boxes.shape), seed)
     # Random bases only serve to find better ones, unless they are complete.
     is_random = tuple(basis.shape[1] for basis in search.bases) != boxes.shape
-    n_iter, left = 0, 1.0
+    search, is_random, n_iter, left = stage.restore((search, is_random, 0, 1.0))
     while True:
         raw = read_projections(engine, boxes, search.bases, search.sketches)
         if raw is None:
@@ -142,11 +155,13 @@ def fit_complete(
         if is_random:
             search.explore(seen)
             is_random = False
+            stage.keep((search, is_random, n_iter, left))
             continue
         if max_error is None or search.model is not None:
             inner = search.best_within(seen.core, rtol)
         elif 1 - energy(seen.core) > max_error**2 - ROUNDING and seen.core.shape != boxes.shape:
             search.explore(seen, _wider(seen, search))
+            stage.keep((search, is_random, n_iter, left))
             continue
         else:
             inner = Model(seen.core, [np.eye(width) for width in seen.core.shape])
@@ -166,6 +181,7 @@ def fit_complete(
         if n_iter == 1 and max_error is None and not (was_sketched or search.is_sketched):
             # Factors from a sketch are off in every direction, and not worth doubling the bases.
             search.explore(seen)
+        stage.keep((search, is_random, n_iter, left))
 
 
 def share_of_error(gain: float, left: float) -> float:

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from big_trcm.decomposition.hooi import OVERSAMPLING, Fit, check_not_zero, share_of_error
-from big_trcm.decomposition.multilinear import Model, contract, energy, leading_vectors
+from big_trcm.decomposition.multilinear import Bases, Model, contract, energy, leading_vectors
 from big_trcm.decomposition.projections import read_projection
 from big_trcm.decomposition.truncation import truncate
 from big_trcm.engine.boxes import Boxes
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.stages import Stage
 from big_trcm.linalg.kronecker import unfold
 
 _MOST_CELLS = 2**23
@@ -41,22 +42,21 @@ def fit_sequentially(
     seed: int,
     rtol: float,
     max_iter: int,
+    stage: Stage,
 ) -> Fit | None:
     """Decompose, truncating ``axis`` first. None if some cell is not finite."""
-    rng, everything = np.random.default_rng(seed), range(len(rank))
-    sketches = [
-        None if at == axis or length <= width else rng.standard_normal((length, width))
-        for at, (length, width) in enumerate(
-            zip(boxes.shape, np.add(rank, OVERSAMPLING), strict=True)
+    everything = range(len(rank))
+    if (state := stage.restore()) is None:
+        scale, lines = read_projection(
+            engine, boxes, _sketches(boxes, rank, axis, seed), measure=True
         )
-    ]
-    scale, lines = read_projection(engine, boxes, sketches, measure=True)
-    if not math.isfinite(scale):
-        return None
-    check_not_zero(scale)
-    lines /= scale
-    factors: list[np.ndarray] = []
-    kept, remaining, n_iter = 0.0, math.inf, 0
+        if not math.isfinite(scale):
+            return None
+        check_not_zero(scale)
+        lines /= scale
+        stage.keep(state := (scale, lines, [], 0.0, 0))
+    scale, lines, factors, kept, n_iter = state
+    del state
     while True:
         basis = leading_vectors(unfold(lines, axis), rank[axis] + OVERSAMPLING)
         if factors:
@@ -76,4 +76,15 @@ def fit_sequentially(
             break
         others = [None if at == axis else factors[at] for at in everything]
         lines = read_projection(engine, boxes, others)[1] / scale
+        stage.keep((scale, lines, factors, kept, n_iter))
     return Fit(Model(core, factors), scale, math.sqrt(max(1 - kept, 0.0)), remaining, n_iter)
+
+
+def _sketches(boxes: Boxes, rank: Sequence[int], axis: int, seed: int) -> Bases:
+    rng = np.random.default_rng(seed)
+    return [
+        None if at == axis or length <= width else rng.standard_normal((length, width))
+        for at, (length, width) in enumerate(
+            zip(boxes.shape, np.add(rank, OVERSAMPLING), strict=True)
+        )
+    ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.resuming import resuming
 from big_trcm.decomposition.svd_gaps import complete_for_svd
 from big_trcm.decomposition.svd_labels import (
     deliver_factor,
@@ -26,6 +28,7 @@ from big_trcm.engine.sweeps import Sweeper
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
+from big_trcm.storage.locations import Location
 
 
 def svd(
@@ -40,6 +43,7 @@ def svd(
     variable: Hashable | None = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-4,
     max_iter: int = 300,
@@ -71,8 +75,10 @@ def svd(
         The variable to take from a store or ``Dataset`` that holds several.
     memory : int or str, optional
         The working budget of each worker. Decoded chunks stay in memory if half of it holds them.
-    scratch : path, optional
+    scratch : path or URL, optional
         Where they are kept otherwise. Without room there, each pass reads the source again.
+    checkpoint : path or URL, optional
+        A directory for the job's progress. If the job is cut short, the same call resumes it.
     seed : int
         Draws the starting vectors.
     rtol : float
@@ -99,6 +105,7 @@ def svd(
     >>> result.s, result.explained_variance_ratio
     (array([4., 3.]), array([0.64, 0.36]))
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     check_seed(seed)
     _check_choices(center, scale)
@@ -122,7 +129,11 @@ def svd(
     start = partial(Solver, wanted=rank, rtol=rtol, max_iter=max_iter, seed=seed)
 
     # The driver's matrices are too thin to share out, and idle BLAS threads spin beside the tasks.
-    with Engine(memory, scratch, progress) as engine, serial_blas():
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "svd", replace(data, values=values), call),
+        serial_blas(),
+    ):
         source, filled = Sweeper.of(engine, values, layout, data.dtype), True
         # Most data needs nothing done to it, and the first product shows whether that is so.
         solver = start(Standardized.plain(source)) if all(s.is_plain for s in sides) else None

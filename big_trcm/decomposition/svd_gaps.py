@@ -34,7 +34,8 @@ def complete_for_svd(
     blocks = blocks.deferred(_apply, *sides) if adjusted else blocks
     found, settings = survey(engine, blocks), Settings(1.0, RTOL, max_iter, seed)
     if rank < 1:
-        rank = Validation.of(engine, sample_rows(engine, blocks, found, seed), settings).best_rank()
+        validation = Validation.of(engine, sample_rows(engine, blocks, found, seed), settings)
+        rank = engine.stages.once("choosing the rank", validation.best_rank)
     else:
         rank += (data.rows.mean is not None) + (data.columns.mean is not None)
     fit = complete(engine, blocks, found, int(rank), settings)

@@ -27,6 +27,7 @@ from big_trcm.decomposition.projections import Pieces, Projections, read_project
 from big_trcm.decomposition.truncation import feasible, lift, truncate
 from big_trcm.engine.boxes import Boxes
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.stages import Stage
 from big_trcm.linalg.compiled import compiled
 from big_trcm.linalg.conjugate_gradients import conjugate_gradients
 
@@ -70,9 +71,10 @@ def fit_gappy(
     seed: int,
     rtol: float,
     max_iter: int,
+    stage: Stage,
 ) -> Fit:
     """Minimize the error over the observed cells, starting with slice means in the gaps."""
-    search = Search(boxes.shape, rank, seed)
+    search = Search.random(boxes.shape, rank, seed)
 
     def read(fill: Model) -> Projections:
         shared = (_project_filled, fill.core, 1 / census.norm)
@@ -82,15 +84,26 @@ def fit_gappy(
         assert seen is not None
         return seen
 
-    fill = model = _start(census)
-    search.explore(read(fill))
-    # Weak components fitted at once would describe the crude fill, and can stay stuck there.
-    for share in _WARM_UP:
-        seen, lower = read(fill), feasible([math.ceil(share * count) for count in rank])
-        fill = model = lift(truncate(seen.core, lower, _INNER_RTOL), search.bases)
-        search.explore(seen)
-    error, streak = math.inf, 0
-    for n_iter in range(1, max_iter + 1):
+    def warm_up() -> Model:
+        fill = _start(census)
+        search.explore(read(fill))
+        # Weak components fitted at once would describe the crude fill, and can stay stuck there.
+        for share in _WARM_UP:
+            seen, lower = read(fill), feasible([math.ceil(share * count) for count in rank])
+            fill = lift(truncate(seen.core, lower, _INNER_RTOL), search.bases)
+            search.explore(seen)
+        return fill
+
+    search, fill, model, error, streak, first = stage.restore() or (
+        search,
+        (start := warm_up()),
+        start,
+        math.inf,
+        0,
+        1,
+    )
+    for n_iter in range(first, max_iter + 1):
+        stage.keep((search, fill, model, error, streak, n_iter))
         bases, sketches, seen = search.bases, search.sketches, read(fill)
         inner = search.best_within(seen.core, _INNER_RTOL)
         gain = max(search.refine(seen, inner, 1.0) - ROUNDING, 0.0)

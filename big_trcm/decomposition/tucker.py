@@ -15,7 +15,8 @@ import xarray as xr
 
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.results import Result, shape_text
-from big_trcm.decomposition.hooi import Fit, fit_complete
+from big_trcm.data.resuming import resuming
+from big_trcm.decomposition.hooi import SEARCH_TYPES, Fit, fit_complete
 from big_trcm.decomposition.multilinear import expand
 from big_trcm.decomposition.sequential import first_axis, fit_sequentially
 from big_trcm.decomposition.svd_labels import label_factor
@@ -29,6 +30,7 @@ from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.linalg.subspaces import stable_signs
+from big_trcm.storage.locations import Location
 
 # A difference of sums of squares does not resolve a smaller relative error.
 _SMALLEST_ERROR = 1e-6
@@ -113,6 +115,7 @@ def tucker(
     variable: Hashable | None = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-4,
     max_iter: int = 500,
@@ -137,7 +140,7 @@ def tucker(
         Stop when another iteration would remove less than this share of the error.
     max_iter : int
         Stopping here, short of ``rtol``, gives a `ConvergenceWarning`.
-    variable, memory, scratch, seed, progress
+    variable, memory, scratch, checkpoint, seed, progress
         As in `impute`.
 
     Returns
@@ -158,24 +161,31 @@ def tucker(
     >>> print(tucker(x, rank=1).reconstruct()[2, 1, 1].round(3))
     60.0
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     check_seed(seed)
     _check_target(rank, max_error)
     data = as_labelled(x, variable=variable)
     ranks = None if rank is None else _checked_rank(rank, data.shape)
     # The driver's own matrices are small, and BLAS threads would only compete with the tasks.
-    with Engine(memory, scratch, progress) as engine, serial_blas():
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "tucker", data, call),
+        serial_blas(),
+    ):
         boxes, counts = boxes_of(engine, data.values), None
-        if ranks and (axis := first_axis(data.shape, ranks)) is not None:
-            fit = fit_sequentially(engine, boxes, ranks, axis, seed, rtol, max_iter)
-        else:
-            fit = fit_complete(engine, boxes, ranks, max_error, seed, rtol, max_iter)
+        with engine.stages.stage("decomposing", SEARCH_TYPES) as stage:
+            if ranks and (axis := first_axis(data.shape, ranks)) is not None:
+                fit = fit_sequentially(engine, boxes, ranks, axis, seed, rtol, max_iter, stage)
+            else:
+                fit = fit_complete(engine, boxes, ranks, max_error, seed, rtol, max_iter, stage)
         if fit is None:
             census = take_census(engine, boxes)
             counts = census.counts
             ranks = _check_coverage(data, counts, ranks)
             boxes = cache(engine, boxes)
-            fit = fit_gappy(engine, boxes, census, ranks, seed, rtol, max_iter)
+            with engine.stages.stage("completing", SEARCH_TYPES) as stage:
+                fit = fit_gappy(engine, boxes, census, ranks, seed, rtol, max_iter, stage)
         fit = _with_exact_error(engine, boxes, fit)
         core, factors = _canonical(fit, counts, data.dtype)
     if fit.remaining > rtol:

@@ -18,11 +18,14 @@ class Stage:
         """Offer all that the rest of the loop needs. Only the ``last`` state is sure to be kept."""
 
 
+UNKEPT = Stage()
+
+
 class Stages:
     """A job as a sequence of stages. A stage within another keeps nothing.
 
     Neither the sequence nor the meaning of a state may depend on the memory plan or the chunks,
-    as the next run may have others. Where the work does, fix its layout with `once`.
+    as the next run may have others. Where the work does, fix its layout with `fixed`.
     """
 
     @property
@@ -32,7 +35,7 @@ class Stages:
 
     def stage(self, name: str, types: Iterable[type] = ()) -> AbstractContextManager[Stage]:
         """The next stage. ``types`` are the dataclasses in its state, besides the operators."""
-        return nullcontext(Stage())
+        return nullcontext(UNKEPT)
 
     def once(self, name: str, work: Callable[[], T], types: Iterable[type] = ()) -> T:
         """A stage of one step: ``work()``, unless an earlier run kept its result."""
@@ -41,3 +44,7 @@ class Stages:
                 found = (work(),)
                 stage.keep(found, last=True)
         return found[0]
+
+    def fixed(self, name: str, value: T) -> T:
+        """``value``, or what the first run had in its place."""
+        return self.once(name, lambda: value)

@@ -8,10 +8,12 @@ from typing import Any
 import pandas as pd
 
 from big_trcm.conditioning.drawing import check_draws
+from big_trcm.data.access import checked_output
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled, shape_text
+from big_trcm.data.resuming import resuming
 from big_trcm.engine.passes import Engine
 from big_trcm.imputation.draws import calibrated_draws
 from big_trcm.imputation.merging import delivered
@@ -23,7 +25,6 @@ from big_trcm.models.publishing import model_of
 from big_trcm.models.request import Request
 from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location
-from big_trcm.storage.output import Output
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,6 +113,7 @@ def impute(
     runs: Any = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-2,
     max_iter: int = 200,
@@ -169,8 +171,10 @@ def impute(
         named "run". The autoregression starts afresh wherever the label changes.
     memory : int or str, optional
         The working budget of each worker, such as "2GB"; by default a share of what it has.
-    scratch : path, optional
-        A directory that every worker sees, for what does not fit in memory.
+    scratch : path or URL, optional
+        A directory or object store that every worker sees, for what does not fit in memory.
+    checkpoint : path or URL, optional
+        A directory for the job's progress. If the job is cut short, the same call resumes it.
     seed : int
         Picks the sample and the held-out cells.
     rtol : float
@@ -200,6 +204,7 @@ def impute(
     >>> print(truth[5, 2], impute(x).filled[5, 2].round(1))
     18.0 18.0
     """
+    call = dict(locals())
     if isinstance(x, Ratings):
         raise TypeError(
             "Ratings have too many gaps to fill them all. Fit them with `fit_trcm`, and ask the "
@@ -212,8 +217,8 @@ def impute(
     check_draws(draws, seed)
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
-    output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
-    with Engine(memory, scratch, progress) as engine:
+    output = checked_output(out, overwrite, data.sources)
+    with Engine(memory, scratch, progress) as engine, resuming(engine, "impute", data, call):
         fitted = fit_penalized(
             engine, data, layout, request, rtol, max_iter, std=std, n_draws=draws
         ) or fit(engine, data, layout, request, rtol, max_iter)
@@ -224,9 +229,14 @@ def impute(
         else:
             n_filled, drawn = fitted.n_gaps, posterior_draws(engine, data, fitted)
             filled, errors = delivered_by_method(engine, data, fitted, output, std)
-    n_passes = engine.n_passes
-    if draws and drawn is None:
-        options = {"variable": variable, "memory": memory, "scratch": scratch, "progress": progress}
-        done = calibrated_draws(x, model, fitted, filled, draws, seed=seed, **options)
-        drawn, n_passes = done.filled, n_passes + done.n_passes
+        n_passes = engine.n_passes
+        if draws and drawn is None:
+            options = {
+                "variable": variable,
+                "memory": memory,
+                "scratch": scratch,
+                "progress": progress,
+            }
+            done = calibrated_draws(x, model, fitted, filled, draws, seed=seed, **options)
+            drawn, n_passes = done.filled, n_passes + done.n_passes
     return Imputation(filled, model, n_filled, n_passes, errors, drawn)

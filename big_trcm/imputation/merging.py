@@ -49,7 +49,7 @@ def std_blocks(engine: Engine, fit: Fit) -> RowBlocks:
         return blocks.deferred(_zero_where_observed)
     bars = error_bars(engine, fit)
     std = blocks.deferred(_spread, bars.values, bars.multiples, scalings)
-    return replace(std, shelves=(*blocks.shelves, bars.shelf))
+    return replace(std, shelves=(*blocks.shelves, *bars.shelves))
 
 
 def _zero_where_observed(raw: np.ndarray) -> np.ndarray:

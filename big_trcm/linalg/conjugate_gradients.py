@@ -45,6 +45,17 @@ class Solution(Generic[T]):
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Iterate(Generic[T]):
+    """All that the solver needs to go on after ``n_iter`` steps."""
+
+    #: The value, its residual, and the next direction.
+    vectors: tuple[T, ...]
+    #: The residual's energy now, at the start, and when the true one was last taken.
+    energies: tuple[float, float, float]
+    n_iter: int
+
+
 def conjugate_gradients(
     multiply: Callable[[V], V],
     rhs: V,
@@ -53,6 +64,8 @@ def conjugate_gradients(
     rtol: float,
     max_iter: int,
     rough: Callable[[V], V] | None = None,
+    resume: Iterate[V] | None = None,
+    report: Callable[[Iterate[V]], None] | None = None,
 ) -> Solution[V]:
     """Solve ``multiply(x) = rhs`` for a symmetric positive definite operator, from zero.
 
@@ -62,14 +75,18 @@ def conjugate_gradients(
 
     ``rough`` is a cheaper ``multiply``, as in a lower precision. It takes the steps, with the true
     residual put back now and then, for as long as the two residuals agree.
+
+    ``report`` is given each iterate, and a solve can ``resume`` from any of them.
     """
-    value, residual = rhs * 0.0, rhs
-    direction = precondition(residual)
-    energy = initial = confirmed = refreshed = float(residual @ direction)
+    if resume is None:
+        value, residual, direction, n_iter = rhs * 0.0, rhs, precondition(rhs), 0
+        energy = initial = confirmed = float(residual @ direction)
+    else:
+        (value, residual, direction), n_iter = resume.vectors, resume.n_iter
+        energy, initial, confirmed = resume.energies
     if initial == 0:
         return Solution(rhs, True, 0, 0.0)
-    target = rtol**2 * initial
-    n_iter = 0
+    target, refreshed = rtol**2 * initial, energy
     while n_iter < max_iter and energy > target:
         n_iter += 1
         image = (rough or multiply)(direction)
@@ -94,4 +111,6 @@ def conjugate_gradients(
             if energy > confirmed / 2:
                 break
             confirmed = energy
+        if report:
+            report(Iterate((value, residual, direction), (energy, initial, confirmed), n_iter))
     return Solution(value, energy <= target, n_iter, (energy / initial) ** 0.5)

@@ -7,6 +7,7 @@ from typing import Any
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
+from big_trcm.data.resuming import resuming
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import check_stopping
 from big_trcm.models.fitting import fit
@@ -15,6 +16,7 @@ from big_trcm.models.publishing import model_of, model_of_ratings
 from big_trcm.models.ratings.fitting import fit_ratings, refuse_dense_options
 from big_trcm.models.request import Request
 from big_trcm.models.trcm import TRCM
+from big_trcm.storage.locations import Location
 
 
 def fit_trcm(
@@ -33,6 +35,7 @@ def fit_trcm(
     variable: Hashable | None = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-2,
     max_iter: int = 200,
@@ -59,13 +62,14 @@ def fit_trcm(
            [1., 2., 0.],
            [0., 0., 4.]])
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     if isinstance(x, Ratings):
         unused = {"penalty": penalty, "ridge": ridge, "n_neighbors": n_neighbors, "order": order}
         refuse_dense_options(
             rows, columns, **unused, method=method, dim=dim, variable=variable, runs=runs
         )
-        with Engine(memory, scratch, progress) as engine:
+        with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_trcm", x, call):
             rated = fit_ratings(engine, x, rank, seed, rtol, max_iter)
             return model_of_ratings(engine, rated, x, seed, rtol)
     request = Request.checked(
@@ -73,7 +77,7 @@ def fit_trcm(
     )
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
-    with Engine(memory, scratch, progress) as engine:
+    with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_trcm", data, call):
         penalized = fit_penalized(engine, data, layout, request, rtol, max_iter)
         fitted = penalized or fit(engine, data, layout, request, rtol, max_iter)
         return model_of(engine, fitted, data, layout, rtol)

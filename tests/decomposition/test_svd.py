@@ -35,7 +35,8 @@ def with_spectrum(values, n_rows=400):
 
 def assert_matches_lapack(result, x):
     expected = np.linalg.svd(np.asarray(x, float), compute_uv=False)[: result.rank]
-    floor = 2 * np.finfo(result.s.dtype).eps * expected[0]
+    # Two roundings of the result's, and one of LAPACK's own.
+    floor = (2 * np.finfo(result.s.dtype).eps + np.finfo(float).eps) * expected[0]
     np.testing.assert_allclose(result.s, expected, rtol=1e-4, atol=floor)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from big_trcm.data.inputs import as_labelled
+from big_trcm.data.resuming import resuming
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import check_seed, is_count
@@ -23,6 +24,7 @@ from big_trcm.models.likelihood.flipflop import Parameters, flipflop
 from big_trcm.models.likelihood.posterior import SETTLED, check_chain, sample_posterior
 from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.likelihood.wishart import Prior
+from big_trcm.storage.locations import Location
 
 T = TypeVar("T")
 ByAxis: TypeAlias = T | Sequence[T] | Mapping[Any, T]
@@ -52,6 +54,7 @@ def fit_array_normal(
     variable: Hashable | None = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-4,
     max_iter: int = 200,
@@ -87,7 +90,7 @@ def fit_array_normal(
         For "gibbs": the sweeps to average, and those to drop before them.
     rtol, max_iter
         For "likelihood": stop when a sweep changes the covariances by less than ``rtol``.
-    variable, memory, scratch, seed, progress
+    variable, memory, scratch, checkpoint, seed, progress
         As in `impute`.
 
     Returns
@@ -110,6 +113,7 @@ def fit_array_normal(
     1  0.7  1.0  0.8
     2  0.6  0.8  1.0
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     check_seed(seed)
     _check_method(method, prior, n_draws, burn_in)
@@ -117,8 +121,8 @@ def fit_array_normal(
     request = Request.checked(
         x, structures, replicates, mean, covariates, penalty=penalty, rank=rank, order=order
     )
-    sampling = method == "gibbs"
-    with Engine(memory, scratch, progress) as engine:
+    sampling, call["covariates"] = method == "gibbs", request.covariates
+    with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_array_normal", x, call):
         if sampling:
             check_chain(x.shape, request.names)
         _check_room(engine, request)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from big_trcm.engine.batches import map_in_batches
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
@@ -48,7 +49,7 @@ class ErrorBars:
 
     values: Sequence[Kept]
     multiples: Sequence[float]
-    shelf: Shelf
+    shelves: Sequence[Shelf]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +69,18 @@ def error_bars(engine: Engine, fit: Fit) -> ErrorBars:
     count = min(n_patches, _MOST_PATCHES)
     chosen = ((np.arange(count) + 0.5) * n_patches / count).astype(int)
     with serial_blas():
-        calibrations = _calibrations(engine, fit, chosen)
+        rehearse = functools.partial(_calibrations, engine, fit, chosen)
+        calibrations = engine.stages.once("rehearsing", rehearse, [Calibration])
         shelf = engine.shelf(4 * fit.data.n_gaps)
         pieces = fit.data.patches(fit.seed).overlapping(fit.state.shared, fit.state.patches)
-        tasks = [(piece, calibrations, shelf) for piece in pieces]
-        found = list(engine.map(_std, tasks, label="sizing errors", peak_bytes=_peak_bytes(fit)))
+        tasks = [(piece, calibrations) for piece in pieces]
+        found, shelves = map_in_batches(
+            engine, _std, tasks, shelf, label="sizing errors", peak_bytes=_peak_bytes(fit)
+        )
     # A model's errors on its own data are too small, so only their ratios between patches count.
     levels = np.array([level for _, level in found])
     multiples = np.exp(levels - levels[chosen].mean()).tolist()
-    return ErrorBars([values for values, _ in found], multiples, shelf)
+    return ErrorBars([values for values, _ in found], multiples, shelves)
 
 
 def _calibrations(engine: Engine, fit: Fit, chosen: np.ndarray) -> dict[Kind, Calibration]:

@@ -12,6 +12,7 @@ import numpy as np
 from big_trcm.conditioning.moments import MOST_EXACT
 from big_trcm.conditioning.transforming import apply_along_rows
 from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.linalg.roots import whitening
@@ -41,6 +42,29 @@ class Parameters:
     shortfall: float | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class _Progress:
+    """All that one sweep leaves for the next."""
+
+    state: Parameters
+    rng: np.random.Generator
+    finished: bool = False
+    #: The least change so far, and the sweeps since then.
+    lowest: float = math.inf
+    idle: int = 0
+    #: The last fill, from which an E step in memory starts.
+    guess: np.ndarray | None = None
+
+    def after(self, state: Parameters, is_final: bool, rtol: float, max_iter: int) -> "_Progress":
+        change = 0.0 if is_final else relative_change(self.state.factors, state.factors)
+        idle, n_iter = 0 if change < self.lowest else self.idle + 1, self.state.n_iter + 1
+        noisy = state.approximate or not state.exact_gaps
+        settled = change <= rtol or (noisy and idle >= _SWEEPS_AT_NOISE)
+        state = replace(state, n_iter=n_iter, shortfall=None if settled else change)
+        finished = bool(settled or n_iter == max_iter)
+        return _Progress(state, self.rng, finished, min(change, self.lowest), idle)
+
+
 def flipflop(
     engine: Engine,
     problem: Problem,
@@ -58,24 +82,26 @@ def flipflop(
     An approximate "l1" factor gets one sweep, as more would not bring it to a maximum.
     The E step turns to draws when more than ``most_exact`` gaps depend on each other.
     """
-    if fits_in_memory(problem, structures):
-        problem, engine = gathered(engine, problem), engine.on_driver()
-    rng = np.random.default_rng([seed, 4])
-    e_step = EStep(engine, problem, structures, rtol / 10, most_exact, rng)
     start = start or Parameters((), tuple(map(Identity, problem.shape)))
-    state, expected = replace(start, factors=balanced(start.factors, structures)), None
-    lowest, idle = math.inf, 0
-    for n_iter in range(1, max_iter + 1):
-        before = state.factors
-        state, expected = _sweep(e_step, mean_model, state, expected, rtol, seed)
-        if state.approximate and not problem.n_gaps and "l2" not in {s.name for s in structures}:
-            return replace(state, n_iter=n_iter)
-        change = relative_change(before, state.factors)
-        lowest, idle = min(change, lowest), 0 if change < lowest else idle + 1
-        noisy = state.approximate or not state.exact_gaps
-        if change <= rtol or (noisy and idle >= _SWEEPS_AT_NOISE):
-            return replace(state, n_iter=n_iter)
-    return replace(state, n_iter=max_iter, shortfall=change)
+    start = replace(start, factors=balanced(start.factors, structures), n_iter=0)
+    with engine.stages.stage("sweeping the axes", (_Progress, Parameters)) as stage:
+        done = stage.restore(_Progress(start, np.random.default_rng([seed, 4])))
+        if done.finished:
+            return done.state
+        if in_memory := fits_in_memory(problem, structures):
+            problem, engine = gathered(engine, problem), engine.on_driver()
+        e_step = EStep(engine, problem, structures, rtol / 10, most_exact, done.rng)
+        expected = None if done.guess is None else Expected(Problem.in_memory(done.guess))
+        while not done.finished:
+            state, expected = _sweep(e_step, mean_model, done.state, expected, rtol, seed)
+            once = state.approximate and not problem.n_gaps
+            done = done.after(
+                state, once and all(s.name != "l2" for s in structures), rtol, max_iter
+            )
+            if in_memory and expected and not done.finished:
+                done = replace(done, guess=load(expected.problem.blocks.handles[0]))
+            stage.keep(done, last=done.finished)
+    return done.state
 
 
 def balanced(

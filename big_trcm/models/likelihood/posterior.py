@@ -5,8 +5,8 @@ Each factor has an inverse-Wishart prior, and the mean a flat one. The chain run
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -62,6 +62,34 @@ class Posterior:
     effective_draws: float
 
 
+@dataclass(eq=False)
+class _Chain:
+    """Where the sampler stands after ``n_sweeps``, and what it has gathered since the burn-in."""
+
+    completed: np.ndarray
+    mean: Terms
+    factors: list[Covariance]
+    priors: list[Prior]
+    rng: np.random.Generator
+    n_sweeps: int = 0
+    totals: list[np.ndarray] = field(default_factory=list)
+    traces: list[np.ndarray] = field(default_factory=list)
+    kept: list[Draw] = field(default_factory=list)
+
+    @classmethod
+    def first(cls, data: np.ndarray, mean: Terms, prior: Prior, seed: int) -> "_Chain":
+        completed = np.ascontiguousarray(np.where(np.isnan(data), _center(mean, data), data))
+        factors: list[Covariance] = [*map(Identity, data.shape)]
+        return cls(completed, mean, factors, [prior] * data.ndim, np.random.default_rng(seed))
+
+    def gather(self, draw: Draw, *, keep: bool) -> None:
+        parts = [np.array(draw.variance), draw.fills, draw.fills**2]
+        parts += [*map(entries, draw.factors), *draw.mean]
+        self.totals = list(map(np.add, self.totals, parts)) if self.totals else parts
+        self.traces.append(_summaries(draw))
+        self.kept += [draw] if keep else []
+
+
 def check_chain(shape: Sequence[int], names: Sequence[str]) -> None:
     """Refuse what `sample_posterior` cannot do, before any data is read."""
     for size, name in zip(shape, names, strict=True):
@@ -104,23 +132,23 @@ def sample_posterior(
     engine.plan.concurrency(_CELL_BYTES * problem.n_cells, "the Gibbs sampler")
     data = load(gathered(engine, problem).blocks.handles[0]).reshape(problem.shape)
     gaps = np.flatnonzero(np.isnan(data))
-    prior, rng = prior or Prior(learned=True), np.random.default_rng(seed)
-    chain = _chain(engine.on_driver(), data, gaps, structures, mean_model, prior, start, rng)
+    chain = _Chain.first(data, start, prior or Prior(learned=True), seed)
     kept_at = set(n_draws - 1 - np.arange(n_kept) * n_draws // max(n_kept, 1))
-    kept, traces = [], []
-    totals: list[np.ndarray] = []
-    with engine.progress_bar("sampling", burn_in + n_draws) as bar:
-        for step, draw in zip(range(-burn_in, n_draws), chain, strict=False):
+    local = engine.on_driver()
+    with (
+        engine.stages.stage("sampling", (_Chain, Draw, Prior)) as stage,
+        engine.progress_bar("sampling", burn_in + n_draws) as bar,
+    ):
+        chain = stage.restore(chain)
+        bar.update(chain.n_sweeps)
+        for step in range(chain.n_sweeps - burn_in, n_draws):
+            draw = _sweep(local, chain, gaps, structures, mean_model)
+            if step >= 0:
+                chain.gather(draw, keep=step in kept_at)
+            stage.keep(chain, last=step == n_draws - 1)
             bar.update()
-            if step < 0:
-                continue
-            parts = [np.array(draw.variance), draw.fills, draw.fills**2]
-            parts += [*map(entries, draw.factors), *draw.mean]
-            totals = [a + b for a, b in zip(totals, parts, strict=True)] if step else parts
-            traces.append(_summaries(draw))
-            kept += [draw] if step in kept_at else []
-    variance, fills, squares, *averages = (total / n_draws for total in totals)
-    factors = [*map(_with_entries, draw.factors, averages)]
+    variance, fills, squares, *averages = (total / n_draws for total in chain.totals)
+    factors = [*map(_with_entries, chain.factors, averages)]
     first = next(axis for axis, each in enumerate(structures) if each.name != "identity")
     factors[first] = times(factors[first], float(variance))
     mean = tuple(averages[len(factors) :])
@@ -129,8 +157,8 @@ def sample_posterior(
         gaps,
         fills,
         np.sqrt(np.maximum(squares - fills**2, 0) * n_draws / (n_draws - 1)),
-        tuple(kept),
-        *diagnose(np.array(traces)),
+        tuple(chain.kept),
+        *diagnose(np.array(chain.traces)),
     )
 
 
@@ -149,51 +177,51 @@ def diagnose(traces: np.ndarray) -> tuple[float, float]:
     return float(r_hat.max()), float(len(traces) / max(times_to_forget.max(), 1))
 
 
-def _chain(
+def _sweep(
     engine: Engine,
-    data: np.ndarray,
+    chain: _Chain,
     gaps: np.ndarray,
     structures: Sequence[Structure],
     mean_model: MeanModel,
-    prior: Prior,
-    mean: Terms,
-    rng: np.random.Generator,
-) -> Iterator[Draw]:
-    def center() -> np.ndarray:
-        return np.broadcast_to(functools.reduce(np.add, mean, np.zeros(())), data.shape)
+) -> Draw:
+    """Move the chain on by one draw of everything."""
+    completed, factors, priors, rng = chain.completed, chain.factors, chain.priors, chain.rng
 
     def redraw(axes: list[int]) -> None:
         for axis in axes:
-            samples = whiten_others(factors, completed - center(), axis)
+            samples = whiten_others(factors, completed - _center(chain.mean, completed), axis)
             factors[axis], priors[axis] = draw_factor(structures[axis], samples, priors[axis], rng)
 
-    completed = np.ascontiguousarray(np.where(np.isnan(data), center(), data))
-    factors: list[Covariance] = [*map(Identity, data.shape)]
-    priors = [prior] * data.ndim
     free = [axis for axis, each in enumerate(structures) if each.name != "identity"]
     # These are drawn with the mean integrated out, so the mean must come next.
     collapsed = [axis for axis in free if isinstance(structures[axis], Contrasts)]
-    while True:
-        redraw(collapsed)
-        # Under a flat prior, the mean's posterior is the law of its estimate from noisier data.
-        noise = apply_all(rng.standard_normal(data.shape), [*map(coloring, factors)])
-        mean = mean_model.fit(engine, Problem.in_memory(completed + noise).blocks, factors)
-        redraw([axis for axis in free if axis not in collapsed])
-        if len(gaps):
-            redrawn = gibbs_sweep(completed - center(), gaps, factors, rng)
-            completed.ravel()[gaps] = redrawn + center().flat[gaps]
-        levels = [average_variance(factor) for factor in factors]
-        normalized = tuple(
-            _with_entries(factor, entries(factor) / level)
-            for factor, level in zip(factors, levels, strict=True)
-        )
-        yield Draw(mean, math.prod(levels), normalized, completed.take(gaps))
+    redraw(collapsed)
+    # Under a flat prior, the mean's posterior is the law of its estimate from noisier data.
+    noise = apply_all(rng.standard_normal(completed.shape), [*map(coloring, factors)])
+    chain.mean = mean_model.fit(engine, Problem.in_memory(completed + noise).blocks, factors)
+    redraw([axis for axis in free if axis not in collapsed])
+    if len(gaps):
+        center = _center(chain.mean, completed)
+        redrawn = gibbs_sweep(completed - center, gaps, factors, rng)
+        completed.ravel()[gaps] = redrawn + center.flat[gaps]
+    chain.n_sweeps += 1
+    levels = [average_variance(factor) for factor in factors]
+    normalized = tuple(
+        _with_entries(factor, entries(factor) / level)
+        for factor, level in zip(factors, levels, strict=True)
+    )
+    return Draw(chain.mean, math.prod(levels), normalized, completed.take(gaps))
 
 
-def _summaries(draw: Draw) -> list[float]:
+def _center(mean: Terms, like: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(functools.reduce(np.add, mean, np.zeros(())), like.shape)
+
+
+def _summaries(draw: Draw) -> np.ndarray:
     """The overall variance, and for each axis a measure of its weak and strong directions."""
     squares = [np.log(np.square(entries(factor)).sum()) for factor in draw.factors]
-    return [np.log(draw.variance), *(each.log_determinant() for each in draw.factors), *squares]
+    determinants = [factor.log_determinant() for factor in draw.factors]
+    return np.array([np.log(draw.variance), *determinants, *squares])
 
 
 def average_variance(factor: Covariance) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.posterior import SETTLED, Posterior, sample_posterior
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.penalized.matrix import Matrix
-from big_trcm.models.penalized.methods import Maximizer, Plan, means_of, plain_means
+from big_trcm.models.penalized.methods import PLAN_TYPES, Maximizer, Plan, means_of, plain_means
 from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.penalized.window import Window
 
@@ -40,7 +41,8 @@ class Maximum:
     def of(
         cls, engine: Engine, matrix: Matrix, recipe: Recipe, rtol: float, max_iter: int
     ) -> "Maximum":
-        plan = Plan.chosen(engine, matrix.problem, recipe)
+        choose = partial(Plan.chosen, engine, matrix.problem, recipe)
+        plan = engine.stages.once("choosing penalties", choose, PLAN_TYPES)
         maximizer = Maximizer(engine, rtol, max_iter, recipe.seed)
         found, chosen = plan.fit(maximizer, matrix.problem), plan.structures
         settled = replace(recipe, structures=chosen, penalty=chosen[0].penalty)
@@ -57,6 +59,9 @@ class Maximum:
         return self.maximizer.filled(problem, self.found) if problem.n_gaps else problem.blocks
 
     def spreads(self) -> RowBlocks:
+        return Problem.in_memory(self.maximizer.engine.stages.once("rehearsing", self._std)).blocks
+
+    def _std(self) -> np.ndarray:
         """Standard errors, from repeating the fit in memory with fresh cells hidden."""
         engine, seed = self.maximizer.engine, self.recipe.seed
         values, local = self.matrix.problem.gathered(engine), engine.on_driver()
@@ -75,8 +80,7 @@ class Maximum:
             trial, filled = filling(gappy, self.plan.fit(maximizer, Problem.in_memory(gappy)))
             trials.append((trial, np.where(held, filled - values, np.nan)))
             n_held += held.sum()
-        std = standard_errors(filling(values, self.found)[0], trials, seed) if trials else values
-        return Problem.in_memory(std).blocks
+        return standard_errors(filling(values, self.found)[0], trials, seed) if trials else values
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,6 +134,9 @@ class Plan:
         return maximizer.em(problem, self.structures, found) if self.iterate else found
 
 
+PLAN_TYPES = (Plan, Window, Trial, Structure, Parameters)
+
+
 def means_of(structures: Sequence[Structure], weighted: bool) -> MainEffects:
     """A marginal model has no mean for each of its independent lines."""
     axes = (at for at, each in enumerate(structures) if each.has_means and each.name != "identity")

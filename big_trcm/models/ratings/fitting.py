@@ -16,6 +16,7 @@ from big_trcm.models.ratings.history import History
 from big_trcm.models.ratings.iteration import State, floats_per_line, iterate
 from big_trcm.models.ratings.posteriors import Posteriors, expected, variance
 from big_trcm.models.ratings.predictor import Predictor, RowPrior
+from big_trcm.models.ratings.priors import Prior
 from big_trcm.models.ratings.sketching import N_COUNT_FEATURES, Sketch, sketch
 from big_trcm.models.ratings.tiles import Plan, Tiling, cut_tiles, long_first
 
@@ -74,18 +75,24 @@ def fit_ratings(
         probe, state = tiling.probe, State.first(tiling, start)
         wanted = np.bincount(probe.long, minlength=len(tiling.counts[0])) > 0
         among_wanted = (np.cumsum(wanted) - 1)[probe.long]
-        raw, change, n_iter = np.zeros(len(probe.values)), math.inf, 1
-        calibration, errors = Calibration.none(), []
-        while n_iter < max_iter and change > rtol:
-            state, long, short = iterate(engine, tiling, start, state, wanted, False, peak_bytes)
-            pairs = long[among_wanted], short[probe.short]
-            previous, raw = raw, expected(pairs[0].means, pairs[1].means)
-            if n_iter >= _LEAST_ITERATIONS:
-                change = _rms(raw - previous) / max(_rms(raw - probe.values), state.noise**0.5)
-            if len(raw) >= _LEAST_PROBE:
-                # Taken before calibration, which has seen these ratings.
-                errors.append(tiling.units.scale * _rms(raw - probe.values))
-            n_iter += 1
+        with engine.stages.stage("fitting ratings", (State, Prior, Posteriors)) as stage:
+            state, n_iter, change, errors, raw, pairs = stage.restore(
+                (state, 1, math.inf, [], np.zeros(len(probe.values)), None)
+            )
+            while n_iter < max_iter and change > rtol:
+                state, long, short = iterate(
+                    engine, tiling, start, state, wanted, False, peak_bytes
+                )
+                pairs = long[among_wanted], short[probe.short]
+                previous, raw = raw, expected(pairs[0].means, pairs[1].means)
+                if n_iter >= _LEAST_ITERATIONS:
+                    change = _rms(raw - previous) / max(_rms(raw - probe.values), state.noise**0.5)
+                if len(raw) >= _LEAST_PROBE:
+                    # Taken before calibration, which has seen these ratings.
+                    errors.append(tiling.units.scale * _rms(raw - probe.values))
+                n_iter += 1
+                stage.keep((state, n_iter, change, errors, raw, pairs))
+        calibration = Calibration.none()
         if errors:
             calibration = Calibration.learned(raw, variance(*pairs), probe.values)
 
