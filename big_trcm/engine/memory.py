@@ -65,7 +65,8 @@ class MemoryPlan:
             size *= FAN_IN
         if waiting:
             # All results pass through the driver, so a wave does not grow with the workers.
-            size = min(size, max((room - slots * peak_bytes) // waiting, slots * self.workers))
+            spare = min(room - slots * peak_bytes, self.budget // 4)
+            size = min(size, max(spare // waiting, slots * self.workers))
         return slots, size
 
 

@@ -1,0 +1,51 @@
+"""The costs of `row_tests`."""
+
+from big_trcm.data.labelled import Labelled
+from big_trcm.engine.block_costs import Cut, book_blocks, book_regroup
+from big_trcm.engine.costs import Costs
+from big_trcm.engine.layout import Layout
+from big_trcm.inference.permutation import PERMUTING_BYTES
+from big_trcm.inference.sphered import GROUP_ROWS
+from big_trcm.inference.testing import SAMPLING_COPIES, TESTING_BYTES, sample_size
+
+# A row's summary, the vectors that the null and the q-values are found from, and its table row.
+_ROW_BYTES, _TABLE_BYTES = 200, 49
+# Learning holds the sample as residuals and scores, in float64; a time series, at several lags.
+_LEARNING_BYTES, _SERIES_BYTES = 56, 160
+
+
+def row_tests_costs(
+    costs: Costs, x: Labelled, layout: Layout, method: str, is_series: bool, permutes: bool
+) -> None:
+    n_rows, width = layout.matrix_shape
+    blocks = book_blocks(costs, x.values, layout, x.dtype)
+    count = _book_sample(costs, blocks, small=method != "gls" or is_series)
+    if method == "gls":
+        learning = (_SERIES_BYTES if is_series else _LEARNING_BYTES) * count * width
+        squares = width**2 if is_series else min(count, width) ** 2
+        costs.borrow(costs.either(0, learning + 40 * squares), "a sample of the rows")
+    if method == "sphered":
+        blocks = _book_sphering(costs, blocks)
+    blocks.run(costs, "testing", TESTING_BYTES)
+    if permutes:
+        blocks.run(costs, "permuting", PERMUTING_BYTES, passes=costs.either(0, 1))
+    costs.borrow(costs.either(2 * _TABLE_BYTES, _ROW_BYTES) * n_rows, "the table")
+    costs.output_bytes += _TABLE_BYTES * n_rows
+
+
+def _book_sample(costs: Costs, blocks: Cut, small: bool) -> int:
+    count, size = sample_size(blocks.shape, small), blocks.dtype.itemsize
+    nbytes = count * blocks.shape[1] * size
+    peak_bytes = SAMPLING_COPIES * (size * blocks.cells + nbytes)
+    costs.run("sampling rows", peak_bytes, blocks.n_bands, summand_bytes=nbytes)
+    costs.hold(2 * nbytes, "a sample of the rows")
+    return count
+
+
+def _book_sphering(costs: Costs, blocks: Cut) -> Cut:
+    groups = book_regroup(costs, blocks, Cut.even(blocks.shape, blocks.dtype, GROUP_ROWS))
+    costs.shelf(2 * groups.nbytes)
+    groups.run(costs, "sphering", 32, result_bytes=groups.band_bytes)
+    squares = groups.height**2 + groups.shape[1] ** 2
+    costs.borrow(costs.either(0, 200 * groups.cells + 120 * squares), "two graphical lassos")
+    return groups
