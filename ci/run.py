@@ -1,17 +1,20 @@
 """Run the quickstart, the tests or the checks in an environment that this script makes.
 
-It needs only Python 3.11 or later, and keeps the environment in .venv.
+It needs only Python 3.11 or later, and keeps an environment for each Python version in .venv.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / ".venv" / sys.implementation.cache_tag
 
 MAIN_JOB = """
 import sys, numpy, zarr, big_trcm
@@ -38,11 +41,33 @@ def programs_of(environment: Path) -> Path:
     return programs
 
 
-def install(extras: str) -> Path:
-    programs = programs_of(ROOT / ".venv")
-    print(f"Installing big_trcm[{extras}] into .venv", flush=True)
-    run(programs / "python", "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]")
+def install(extras: str, *pins: str, environment: Path = ENVIRONMENT) -> Path:
+    programs = programs_of(environment)
+    print(f"Installing big_trcm[{extras}] into {environment.relative_to(ROOT)}", flush=True)
+    # Most installed modules are never imported. Python compiles and keeps the others on first use.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    pip = (programs / "python", "-m", "pip", "install", "--quiet", "--no-compile")
+    with tempfile.TemporaryDirectory() as name:
+        constraints = Path(name, "constraints.txt")
+        constraints.write_text("\n".join(pins))
+        run(*pip, "--constraint", constraints, "--editable", f".[{extras}]")
     return programs
+
+
+def lower_bounds() -> list[str]:
+    """Pin each requirement of pyproject.toml that has a lower bound to that bound."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf8"))["project"]
+    groups = (project["dependencies"], *project["optional-dependencies"].values())
+    bounds = (re.match(r"([\w.-]+).*>=([\w.]+)", each) for group in groups for each in group)
+    return [f"{bound[1]}=={bound[2]}" for bound in bounds if bound]
+
+
+def run_tests(programs: Path, arguments: list[str]) -> None:
+    # A process for each core, so BLAS gets one thread. Neighboring tests share compiled kernels
+    # and fixtures, and work stealing keeps them in one process.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    parallel = ("--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal")
+    run(programs / "python", "-m", "pytest", "-q", *parallel, *arguments)
 
 
 def quickstart(arguments: list[str]) -> None:
@@ -50,7 +75,13 @@ def quickstart(arguments: list[str]) -> None:
 
 
 def test(arguments: list[str]) -> None:
-    run(install("test") / "python", "-m", "pytest", "-q", *arguments)
+    run_tests(install("test"), arguments)
+
+
+def oldest(arguments: list[str]) -> None:
+    """Test on the oldest dependencies that are allowed. Their wheels need the oldest Python."""
+    environment = ENVIRONMENT.with_name(f"{ENVIRONMENT.name}-oldest")
+    run_tests(install("test", *lower_bounds(), environment=environment), arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -76,7 +107,7 @@ def package(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (quickstart, test, lint, package)}
+    commands = {each.__name__: each for each in (quickstart, test, oldest, lint, package)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the command")
