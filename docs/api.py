@@ -14,6 +14,14 @@ import big_trcm.sklearn
 from big_trcm.data.results import Result
 
 PAGE = Path(__file__).with_name("api.md")
+OPENING = """# API reference
+
+Built from the docstrings by `python docs/api.py`. The examples run as tests. They take `np`, `pd`
+and the name that they show as imported.
+
+| name | what |
+| --- | --- |
+"""
 LISTS = ("Parameters", "Attributes", "Returns", "Raises")
 
 
@@ -81,11 +89,7 @@ def prose(text: str) -> str:
 
 def page() -> str:
     things = public()
-    text = (
-        "# API reference\n\nBuilt from the docstrings by `python docs/api.py`. The examples run as "
-    )
-    text += "tests.\n"
-    text += "They take `np`, `pd` and the name that they show as imported.\n\n| name | what |\n| --- | --- |\n"
+    text = OPENING
     order = sorted(things, key=lambda name: ("." in name, inspect.isclass(things[name])))
     anchors: list[str] = []
     for name in order:

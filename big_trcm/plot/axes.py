@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib import dates, patheffects, ticker, transforms
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.cm import ScalarMappable
 
 Panels: TypeAlias = dict[str, Callable[[Axes], None]]
@@ -91,7 +91,7 @@ def name_ticks(axis: Axis, labels: pd.Index) -> np.ndarray:
     shown = positions[:: 1 if len(labels) <= _MOST_TICKS else len(labels) // _SOME_TICKS]
     texts = [text_of(each) for each in labels[shown]]
     style: dict[str, Any] = {"fontsize": "small" if len(shown) <= 16 else "xx-small"}
-    if axis.axis_name == "x" and len(texts) * max(map(len, texts), default=0) > 40:  # type: ignore[attr-defined]
+    if isinstance(axis, XAxis) and len(texts) * max(map(len, texts), default=0) > 40:
         style |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(shown, texts, **style, **PLAIN)
     return positions.astype(float)
@@ -134,7 +134,7 @@ def draw_choice(ax: Axes, x: Any, y: Any, chosen: tuple[Any, float], text: str) 
 
 def add_colorbar(ax: Axes, colors: ScalarMappable, text: str) -> None:
     """As an inset, which follows the shape of the map: below a wide one, and else beside it."""
-    values, (low, high) = np.ma.compressed(colors.get_array()), colors.get_clim()
+    values, (low, high) = np.ma.array(colors.get_array()).compressed(), colors.get_clim()
     extend = ("neither", "min", "max", "both")[(values < low).any() + 2 * (values > high).any()]
     if ax.get_aspect() == 1 and ax.get_data_ratio() < 0.65:
         ax.set_anchor("N")

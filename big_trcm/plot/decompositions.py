@@ -33,7 +33,7 @@ from big_trcm.plot.maps import MODE, draw_map, is_map, is_time
 from big_trcm.plot.reading import as_dataarray, read_part
 
 _MOST_BARS = 64
-_MOST_POINTS = 20_000
+_MOST_POINTS, _MOST_OUTLIERS = 20_000, 500
 _MOST_MAPPED = 1024
 
 
@@ -144,7 +144,7 @@ def _scree(ax: Axes, shares: np.ndarray, data: str) -> None:
     ax.bar(modes, 100 * shares, color=BLUE, label="each")
     marker = "o" if len(modes) <= 40 else ""
     ax.plot(modes, 100 * shares.cumsum(), color=GRAY, marker=marker, markersize=4, label="together")
-    add_legend(ax)
+    add_legend(ax, loc="center right")
     whole_ticks(ax.xaxis)
     label(ax, f"Modes of {data}" if data else "Modes", "mode", "share explained (%)")
 
@@ -161,8 +161,9 @@ def _screes(ax: Axes, shares: dict[str, np.ndarray]) -> None:
 
 def _singular_values(ax: Axes, result: CUR) -> None:
     c, u, r = (np.nan_to_num(np.asarray(each, float)) for each in (result.c, result.u, result.r))
-    left, right = (np.linalg.qr(m, "r") for m in (c.reshape(-1, len(u)), r.reshape(len(r), -1).T))
-    values = np.linalg.svd(left @ u @ right.T, compute_uv=False)
+    tall = c.reshape(-1, len(u)), r.reshape(len(r), -1).T
+    left, right = (np.asarray(np.linalg.qr(each, "r")) for each in tall)
+    values = np.linalg.svdvals(left @ u @ right.T)
     ax.bar(np.arange(1, len(values) + 1), values, color=BLUE)
     whole_ticks(ax.xaxis)
     y = with_units("singular value", result.template.header)
@@ -191,7 +192,7 @@ def _traces(ax: Axes, array: xr.DataArray, names: list[str], title: str) -> None
     baselines = -spacing * np.arange(len(names))
     as_bars = len(x) <= _MOST_BARS and not is_ordered(coordinate.to_index())
     for mode, baseline in zip(values, baselines, strict=True):
-        ax.axhline(baseline, color=GRAY, linewidth=0.6)
+        ax.axhline(float(baseline), color=GRAY, linewidth=0.6)
         if as_bars:
             ax.bar(x, mode.filled(np.nan), bottom=baseline)
         else:
@@ -215,11 +216,12 @@ def _scatter(ax: Axes, array: xr.DataArray, names: list[str], title: str) -> Non
     modes, title = _read_modes(array, 2, title)
     points, dim = np.column_stack(modes), array.dims[0]
     live = np.flatnonzero(~np.isnan(points).any(axis=1))
-    live = live[:: 1 + len(live) // _MOST_POINTS]
-    size, alpha = (24, 0.9) if len(live) < 200 else (6, 0.4)
-    ax.scatter(*points[live].T, size, BLUE, alpha=alpha, linewidths=0, rasterized=True)
     reach = np.linalg.norm(points[live] - points[live].mean(axis=0), axis=1)
-    outermost = live[np.argsort(-reach)]
+    outermost = live[np.argsort(-reach)[:_MOST_OUTLIERS]]
+    drawn = np.union1d(outermost, live[:: 1 + len(live) // _MOST_POINTS])
+    size, alpha = (24, 0.9) if len(live) < 200 else (6, 0.4)
+    ax.scatter(*points[drawn].T, s=size, c=BLUE, alpha=alpha, linewidths=0, rasterized=True)
+    ax.locator_params(nbins=5)
     name_points(ax, points[outermost], modes[0][dim].to_index()[outermost], 8 if size < 24 else 25)
     ax.margins(0.12)
     label(ax, title, *names[:2])

@@ -86,7 +86,7 @@ def draw(result: Any, *panels: str, ax: Any = None, **options: Any) -> Figure:
     for each, panel in zip(axes, chosen.values(), strict=False):
         each.spines[["top", "right"]].set_visible(False)
         panel(each)
-    return axes[0].figure.figure  # type: ignore[return-value]
+    return axes[0].figure.figure
 
 
 def _picture(result: Any, options: dict[str, Any]) -> Picture:

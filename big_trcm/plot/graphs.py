@@ -143,7 +143,7 @@ def _graph(ax: Axes, edges: _Edges, labels: pd.Index, measure: str, part: str) -
     ax.add_collection(lines)
     hubs = sorted(graph, key=graph.degree, reverse=True)
     points = np.array([places[node] for node in hubs])
-    ax.scatter(*points.T, 40 if is_small else 9, "#333333", linewidths=0, zorder=2)
+    ax.scatter(*points.T, s=40 if is_small else 9, c="#333333", linewidths=0, zorder=2)
     name_points(ax, points, labels[hubs], _MOST_ON_A_CIRCLE if is_small else 8)
     ax.margins(0.1 if is_small else 0.04)
     keys = [Line2D([], [], color=color) for color in (RED, BLUE)]
@@ -154,7 +154,7 @@ def _graph(ax: Axes, edges: _Edges, labels: pd.Index, measure: str, part: str) -
 def _degrees(ax: Axes, degrees: np.ndarray, part: str) -> None:
     step = 1 + degrees.max() // 60
     bins = np.arange(0, degrees.max() + step + 1, step) - 0.5
-    ax.hist(degrees, bins, color=BLUE, rwidth=0.85, log=len(degrees) > 500)
+    ax.hist(degrees, list(bins), color=BLUE, rwidth=0.85, log=len(degrees) > 500)
     whole_ticks(ax.xaxis)
     if ax.get_yscale() == "linear":
         whole_ticks(ax.yaxis)

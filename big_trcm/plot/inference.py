@@ -65,7 +65,7 @@ def _null(ax: Axes, z: np.ndarray, q: np.ndarray, level: float) -> None:
     reach = max(np.abs(z).max(initial=0), 4)
     bins, width = np.linspace(-reach, reach, 62 if len(z) > 500 else 22, retstep=True)
     found, names = q <= level, ["other rows", f"discoveries at {level:g}"]
-    ax.hist([z[~found], z[found]], bins, stacked=True, color=["#bdbdbd", RED], label=names)
+    ax.hist([z[~found], z[found]], list(bins), stacked=True, color=["#bdbdbd", RED], label=names)
     x = np.linspace(-reach, reach, 300)
     expected = len(z) * width * np.exp(-(x**2) / 2) / np.sqrt(2 * np.pi)
     ax.plot(x, expected, color="black", linewidth=1.2, label="if all were null")

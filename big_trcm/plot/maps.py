@@ -127,7 +127,10 @@ def _points(ax: Axes, part: xr.DataArray, colors: dict[str, Any]) -> Any:
     assert places is not None
     label(ax, "", *(with_units(name_of(each), each) for each in places))
     size = np.clip(30_000 / part.size, 1, 40)
-    return ax.scatter(*places, size, part.values, linewidths=0, rasterized=True, **colors)
+    east, north = places
+    if 0.25 * np.ptp(east.values) < np.ptp(north.values) < 2 * np.ptp(east.values):
+        ax.set_aspect("equal")
+    return ax.scatter(east, north, size, part.values, linewidths=0, rasterized=True, **colors)
 
 
 def _names(coordinate: xr.DataArray) -> set[str]:

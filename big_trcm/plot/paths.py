@@ -31,7 +31,8 @@ def of_sparse_path(path: SparsePath) -> Picture:
     # Straight between the knots, and so curved on a log scale.
     knots = path.gamma[::-1]
     positive = knots[knots > 0]
-    gamma = np.union1d(knots, np.geomspace(*positive[[0, -1]], 200) if len(positive) else [])[::-1]
+    between = np.geomspace(positive[0], positive[-1], 200) if len(positive) else positive
+    gamma = np.union1d(knots, between)[::-1]
     drawn = table.iloc[::-1, :_MOST_DRAWN]
     values = np.array([np.interp(gamma, knots, each) for each in drawn.to_numpy().T])
     return _picture(
@@ -76,9 +77,9 @@ def _criterion(ax: Axes, path: Path, name: str) -> None:
         label(ax, "Information criteria", "γ", "criterion")
     else:
         gamma, mean, error = path.cv[["gamma", "deviance", "std_error"]].to_numpy().T
-        band = {"alpha": 0.2, "linewidth": 0, "label": "± 1 standard error"}
+        low, high = mean - error, mean + error
         ax.plot(gamma, mean, color=BLUE)
-        ax.fill_between(gamma, mean - error, mean + error, color=BLUE, **band)
+        ax.fill_between(gamma, low, high, facecolor=BLUE, alpha=0.2, label="± 1 standard error")
         label(ax, "Cross-validation", "γ", "held-out deviance")
     _finish(ax, path, name)
     add_legend(ax)
