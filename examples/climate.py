@@ -11,7 +11,7 @@ import xarray as xr
 from scipy.ndimage import gaussian_filter
 
 import big_trcm as bt
-import big_trcm.plot  # noqa: F401  Without matplotlib, stop now rather than after the work.
+import big_trcm.plot  # Without matplotlib, stop now rather than after the work.
 
 
 def eofs_of(field: xr.DataArray, time: str) -> bt.SVD:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import big_trcm as bt
-import big_trcm.plot  # noqa: F401  Without matplotlib, stop now rather than after the work.
+import big_trcm.plot  # Without matplotlib, stop now rather than after the work.
 
 # Enough to tell the error to three digits, and few enough to predict in memory.
 MOST_HELD_OUT = 1_000_000

@@ -134,7 +134,8 @@ def draw_choice(ax: Axes, x: Any, y: Any, chosen: tuple[Any, float], text: str) 
 
 def add_colorbar(ax: Axes, colors: ScalarMappable, text: str) -> None:
     """As an inset, which follows the shape of the map: below a wide one, and else beside it."""
-    values, (low, high) = np.ma.array(colors.get_array()).compressed(), colors.get_clim()
+    values: np.ndarray = np.ma.array(colors.get_array()).compressed()
+    low, high = colors.get_clim()
     extend = ("neither", "min", "max", "both")[(values < low).any() + 2 * (values > high).any()]
     if ax.get_aspect() == 1 and ax.get_data_ratio() < 0.65:
         ax.set_anchor("N")

@@ -220,7 +220,8 @@ def _scatter(ax: Axes, array: xr.DataArray, names: list[str], title: str) -> Non
     outermost = live[np.argsort(-reach)[:_MOST_OUTLIERS]]
     drawn = np.union1d(outermost, live[:: 1 + len(live) // _MOST_POINTS])
     size, alpha = (24, 0.9) if len(live) < 200 else (6, 0.4)
-    ax.scatter(*points[drawn].T, s=size, c=BLUE, alpha=alpha, linewidths=0, rasterized=True)
+    x, y = points[drawn].T
+    ax.scatter(x, y, size, BLUE, alpha=alpha, linewidths=0, rasterized=True)
     ax.locator_params(nbins=5)
     name_points(ax, points[outermost], modes[0][dim].to_index()[outermost], 8 if size < 24 else 25)
     ax.margins(0.12)

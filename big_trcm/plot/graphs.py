@@ -143,7 +143,9 @@ def _graph(ax: Axes, edges: _Edges, labels: pd.Index, measure: str, part: str) -
     ax.add_collection(lines)
     hubs = sorted(graph, key=graph.degree, reverse=True)
     points = np.array([places[node] for node in hubs])
-    ax.scatter(*points.T, s=40 if is_small else 9, c="#333333", linewidths=0, zorder=2)
+    ax.scatter(
+        points[:, 0], points[:, 1], s=40 if is_small else 9, c="#333333", linewidths=0, zorder=2
+    )
     name_points(ax, points, labels[hubs], _MOST_ON_A_CIRCLE if is_small else 8)
     ax.margins(0.1 if is_small else 0.04)
     keys = [Line2D([], [], color=color) for color in (RED, BLUE)]
