@@ -76,10 +76,11 @@ class Validation:
             filled = complete_clusters(
                 self.engine, self.blocks, rest, fit, n_clusters, cluster_rank, self.settings
             ).filled
-        total = sum(
-            np.sum(((load(block) - self.truth[rows])[self.held[rows]] / fit.unit) ** 2, dtype=float)
-            for rows, block in zip(filled.rows, filled.handles, strict=True)
-        )
+        total = 0.0
+        for rows, block in zip(filled.rows, filled.handles, strict=True):
+            held = self.held[rows]
+            errors = load(block)[held] - self.truth[rows][held]
+            total += np.sum((errors / fit.unit) ** 2, dtype=float)
         error = float(np.sqrt(total / self.held.sum()) * fit.unit)
         if n_clusters == 1:
             self.by_rank[rank] = error
