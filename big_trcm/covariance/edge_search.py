@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from big_trcm.covariance.pairwise import Panel, shared_sums
 from big_trcm.covariance.ranking import strength, strongest
 from big_trcm.covariance.thresholding import Rule, edge_dtype, edges_from_sums, find_edges
 from big_trcm.data.labelled import Labelled
+from big_trcm.engine.batches import as_one_pass, batch_size
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.pairs import Band, Workspace, cut_into_bands, map_pairs, select_rows
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.rebanding import fixed_bands
 
 # A task's peak memory for each pair of lines, if all have gaps and all are edges, and for each
 # cell of a tile of the data.
@@ -115,10 +118,10 @@ class EdgeSearch:
         else:
             shelf = self.engine.scratch_shelf(fewest * self.edge_dtype.itemsize)
         if self.rule.top_k:
-            yield self._strongest(shelf)
+            yield self._in_fixed_bands()._strongest(shelf)
             return
         count = 0
-        for piece in self._above_threshold(shelf):
+        for piece in self._in_fixed_bands()._in_batches(shelf):
             count += piece.shape[0]
             if count > room:
                 raise too_many_edges(f"at least {count:,}", count * EDGE_BYTES, budget, REMEDY)
@@ -147,33 +150,56 @@ class EdgeSearch:
         Edges are not kept. Once most lines are connected, pairs of those can add nothing, so a
         graph with a giant component takes far fewer than all pairs.
         """
-        search = replace(self, rule=replace(self.rule, spanning=True))
-        labels, usable = np.arange(len(self.scale)), self.scale > 0
+        search = replace(self._in_fixed_bands(), rule=replace(self.rule, spanning=True))
+        usable, n_bands = self.scale > 0, len(search.bands)
 
         def absorb(pieces: Iterator[Kept]) -> np.ndarray:
             for edges in map(load, pieces):
                 connect(labels, edges["row"].astype(np.intp), edges["column"].astype(np.intp))
             return flattened(labels)
 
-        for offsets in self._rounds(first=2):
-            outside = usable & (labels != np.bincount(labels).argmax())
-            if offsets.start and outside.sum() <= _FEW_LINES * usable.sum():
-                return absorb(search._touching(outside)) if outside.any() else labels
-            absorb(search._visit(offsets, self._floor(), Shelf()))
+        rounds = search._rounds(first=2)
+        with self.engine.stages.stage("finding components") as stage:
+            labels, reached = stage.restore((np.arange(len(self.scale)), 0))
+            for offsets in _from(reached, rounds):
+                outside = usable & (labels != np.bincount(labels).argmax())
+                if offsets.start and outside.sum() <= _FEW_LINES * usable.sum():
+                    labels = absorb(search._touching(outside)) if outside.any() else labels
+                    stage.keep((labels, n_bands), last=True)
+                    break
+                absorb(search._visit(offsets, self._floor(), Shelf()))
+                stage.keep((labels, offsets.stop), last=offsets.stop == n_bands)
         return labels
+
+    def _in_fixed_bands(self) -> "EdgeSearch":
+        """Bands from a run with more memory are taller, and need more for each pair."""
+        bands = fixed_bands(self.engine, self.bands)
+        then, now = (max(len(band.rows) for band in each) for each in (bands, self.bands))
+        return replace(self, bands=bands, peak_bytes=int(self.peak_bytes * max(then / now, 1) ** 2))
 
     def _panel(self, band: Band, floor: np.ndarray) -> Panel:
         moments, scale = self.moments[band.rows], self.scale[band.rows]
         has_gaps = bool(np.any(moments["count"][scale > 0] < self.rule.n_observations))
         return Panel(band, moments, scale, floor[band.rows], has_gaps)
 
-    def _rounds(self, first: int) -> Iterator[range]:
-        """Distances between panels, in runs that each take about as long as all before."""
-        start = 0
+    def _rounds(self, first: int) -> list[range]:
+        """Distances between panels, in runs that each take about as long as all before, or with
+        a checkpoint no longer than a batch."""
+        rounds, start = [], 0
         while start < len(self.bands):
-            stop = min(max(2 * start, first), len(self.bands))
-            yield range(start, stop)
+            stop = min(max(2 * start, first), self._batch(start).stop)
+            rounds.append(range(start, stop))
             start = stop
+        return rounds
+
+    def _batch(self, start: int) -> range:
+        """The distances from ``start`` on that are visited before progress is kept."""
+        n_bands = len(self.bands)
+        n_pairs = np.cumsum(np.arange(n_bands - start, 0, -1))
+        size = batch_size(self.engine, math.comb(n_bands + 1, 2))
+        # What is left over joins the last batch, as a few pairs could not occupy the threads.
+        count = np.searchsorted(n_pairs, size) + 1 if n_pairs[-1] >= 2 * size else len(n_pairs)
+        return range(start, start + count)
 
     def _touching(self, wanted: np.ndarray) -> Iterator[Kept]:
         """The edges with an end among the wanted lines, some of them twice or as loops."""
@@ -190,23 +216,42 @@ class EdgeSearch:
     def _above_threshold(self, shelf: Shelf) -> Iterator[Kept]:
         return self._visit(range(len(self.bands)), self._floor(), shelf)
 
+    def _in_batches(self, shelf: Shelf) -> Iterator[Kept]:
+        """The same edges. With a checkpoint, each batch is a stage that keeps its own."""
+        if not self.engine.stages.is_recording:
+            yield from self._above_threshold(shelf)
+            return
+
+        def visit(offsets: range) -> tuple[int, list[Kept], Shelf]:
+            return offsets.stop, list(self._visit(offsets, self._floor(), shelf)), shelf
+
+        reached = 0
+        with as_one_pass(self.engine):
+            while reached < len(self.bands):
+                work = partial(visit, self._batch(reached))
+                reached, pieces, _holder = self.engine.stages.once("comparing lines", work)
+                yield from pieces
+
     def _strongest(self, shelf: Shelf) -> np.ndarray:
         """The edges among the ``top_k`` of either end.
 
         Each round looks at as many pairs as all before it, and only for edges that beat what
         those found, so it turns up about ``top_k`` for each line.
         """
-        best, floor = np.empty(0, self.edge_dtype), self._floor()
-        for offsets in self._rounds(first=1):
-            pieces, size = [], 0
-            for piece in self._visit(offsets, floor, shelf):
-                pieces.append(load(piece))
-                size += piece.shape[0]
-                if size > len(best) + len(floor):
-                    best, _ = self._prune([best, *pieces])
-                    pieces, size = [], 0
-            best, weakest = self._prune([best, *pieces])
-            floor = np.maximum(floor, weakest)
+        rounds = self._rounds(first=1)
+        with self.engine.stages.stage("ranking edges") as stage:
+            best, floor, reached = stage.restore((np.empty(0, self.edge_dtype), self._floor(), 0))
+            for offsets in _from(reached, rounds):
+                pieces, size = [], 0
+                for piece in self._visit(offsets, floor, shelf):
+                    pieces.append(load(piece))
+                    size += piece.shape[0]
+                    if size > len(best) + len(floor):
+                        best, _ = self._prune([best, *pieces])
+                        pieces, size = [], 0
+                best, weakest = self._prune([best, *pieces])
+                floor = np.maximum(floor, weakest)
+                stage.keep((best, floor, offsets.stop))
         return best
 
     def _floor(self) -> np.ndarray:
@@ -260,6 +305,10 @@ class EdgeSearch:
             shared_sums, tasks, _add, label="comparing lines", peak_bytes=self.peak_bytes
         )
         return edges_from_sums(sums, left, right, Workspace(), self.rule)
+
+
+def _from(start: int, rounds: list[range]) -> list[range]:
+    return [range(max(each.start, start), each.stop) for each in rounds if each.stop > start]
 
 
 def _shelve_edges(

@@ -1,7 +1,10 @@
 """Fitting a matrix from end to end: choose a model on a sample, then fit it to every patch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,12 +17,14 @@ from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.models import patchwise
 from big_trcm.models.factors import FEW_PARAMETERS, Settings
-from big_trcm.models.grouping import group_rows
-from big_trcm.models.patchwise import State
+from big_trcm.models.grouping import Grouping, group_rows
+from big_trcm.models.patchwise import STATE_TYPES, Progress, State
 from big_trcm.models.prepared import Prepared, patch_shape, prepare
 from big_trcm.models.request import Request
 from big_trcm.models.selection import ROUND_RTOL, USUAL_NEIGHBORS, Search, Trial
 from big_trcm.models.validation import Validation
+
+T = TypeVar("T")
 
 # The short side has more samples to learn a dense covariance from, so it wins a near tie.
 _TURNED_MUST_REACH = 0.99
@@ -110,49 +115,69 @@ def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Re
 def _choose(engine: Engine, data: Prepared, request: Request, held: np.ndarray | None) -> Choice:
     """Rows drawn at random suit the marginal model, but neighbors need whole clusters."""
     sample = Validation.of(data, data.sample_rows, data.sample, request.seed, held)
-    search = Search(engine.on_driver(), sample, request)
-    marginal = search.marginal()
+    marginal, n_steps = _search(engine, sample, request, Search.marginal)
     rmse = sample.rmse(marginal.state)
-    choice = Choice(data, request, marginal, marginal, rmse, sample.held, len(search.steps))
+    choice = Choice(data, request, marginal, marginal, rmse, sample.held, n_steps)
     if all(name in FEW_PARAMETERS for name in request.rows):
         return choice
     groups = None
     if len(data.blocks.rows) > 1:
         # The driver holds every row's neighbors, so their number stays modest.
         request = replace(request, n_neighbors=request.n_neighbors or USUAL_NEIGHBORS)
-        grouping = group_rows(engine, data, request.seed)
+        work = partial(group_rows, engine, data, request.seed)
+        grouping = engine.stages.once("grouping rows", work, [Grouping])
         groups, rows = grouping.patches, grouping.clustered_sample
         sample = Validation.of(data, rows, take_rows(engine, data.blocks, rows), request.seed)
-    search = Search(engine.on_driver(), sample, request)
-    winner = search.correlated(marginal)
-    choice = replace(choice, n_steps=choice.n_steps + len(search.steps))
+    winner, n_steps = _search(engine, sample, request, Search.correlated, marginal)
+    choice = replace(choice, n_steps=choice.n_steps + n_steps)
     if winner is None:
         return choice
     return replace(choice, winner=winner, validation_rmse=sample.rmse(winner.state), groups=groups)
 
 
+def _search(
+    engine: Engine, sample: Validation, request: Request, method: Callable[..., T], *given: Any
+) -> tuple[T, int]:
+    """What a method of `Search` finds, and in how many steps."""
+
+    def work() -> tuple[T, int]:
+        search = Search(engine.on_driver(), sample, request)
+        return method(search, *given), len(search.steps)
+
+    return engine.stages.once("choosing a model", work, (Trial, Settings, *STATE_TYPES))
+
+
 def fit_patches(engine: Engine, choice: Choice, rtol: float, max_iter: int) -> Fit:
     patches, settings = choice.data.patches(choice.request.seed), choice.winner.settings
     rounds, rtol = _rounds(choice), max(rtol, _FINEST_RTOL)
-    state = patchwise.begin(patches, choice.marginal.state.shared)
-    state = patchwise.fill(engine, patches, state, settings, rtol, with_uncertainty=not rounds)
-    if rounds:
-        for n_iter, settings in enumerate(rounds[:max_iter], start=1):
-            # Only the fills are carried over, so the driver need not hold two sets of factors.
-            state = patchwise.without_factors(state)
-            state = patchwise.estimate(engine, patches, state, settings)
-            # The residual understates the error in the fill, so the last solve goes further.
-            tolerance = rtol / 10 if n_iter == len(rounds) else ROUND_RTOL
-            state = patchwise.fill(engine, patches, state, settings, tolerance)
-        error = state.solver.relative_residual if state.solver else 0.0
-        if n_iter < len(rounds):
-            error = math.inf
-    else:
-        enough = _validated_iterations(choice)
-        state, n_iter, error = patchwise.converge(
-            engine, patches, state, settings, rtol, min(max_iter, enough or max_iter)
-        )
-        error = 0.0 if n_iter == enough else error
+    with engine.stages.stage("fitting patches", STATE_TYPES) as stage:
+        if (done := stage.restore()) is None:
+            state = patchwise.begin(patches, choice.marginal.state.shared)
+            state = patchwise.fill(
+                engine, patches, state, settings, rtol, with_uncertainty=not rounds
+            )
+            stage.keep(done := Progress(state))
+        if rounds:
+            state, n_iter, allowed = done.state, done.n_iter, rounds[:max_iter]
+            del done
+            for settings in allowed[n_iter:]:
+                n_iter += 1
+                # Only the fills are carried over, so the driver need not hold two sets of factors.
+                state = patchwise.without_factors(state)
+                state = patchwise.estimate(engine, patches, state, settings)
+                # The residual understates the error in the fill, so the last solve goes further.
+                tolerance = rtol / 10 if n_iter == len(rounds) else ROUND_RTOL
+                state = patchwise.fill(engine, patches, state, settings, tolerance)
+                stage.keep(Progress(state, n_iter), last=n_iter == len(allowed))
+            settings, error = allowed[-1], state.solver.relative_residual if state.solver else 0.0
+            if n_iter < len(rounds):
+                error = math.inf
+        else:
+            enough = _validated_iterations(choice)
+            most = min(max_iter, enough or max_iter)
+            done = patchwise.converge(engine, patches, done, settings, rtol, most, stage)
+            state, n_iter = done.state, done.n_iter
+            error = 0.0 if n_iter == enough else done.change
     shortfall = error if error > rtol else None
     return Fit(choice, settings, state, rtol, max_iter, n_iter, shortfall)
 

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from big_trcm.covariance.autoregressive import Autoregression
 from big_trcm.engine.handles import Shelf
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.stages import UNKEPT, Stage
 from big_trcm.linalg.conjugate_gradients import Solution
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.models.change import relative_change
@@ -42,6 +44,20 @@ class State:
     moments: np.ndarray | float = 0.0
     variance: float = 1.0
     solver: Solution | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """A state after ``n_iter`` iterations, the last of which moved it by ``change``."""
+
+    state: State
+    n_iter: int = 0
+    change: float = math.inf
+    since_restart: int = 0
+
+
+#: What a checkpoint rebuilds them from.
+STATE_TYPES = (Progress, State, Shared, Local, Autoregression, Solution)
 
 
 def peak_bytes(n_rows: int, n_columns: int, structures: Sequence[str], share_missing: float) -> int:
@@ -125,21 +141,24 @@ def fill(
 
 
 def converge(
-    engine: Engine, patches: Patches, state: State, settings: Settings, rtol: float, max_iter: int
-) -> tuple[State, int, float]:
-    """Alternate the two steps until the parameters settle. Also returns the number of
-    iterations and the last relative change."""
-    n_iter, change, since_restart = 0, math.inf, 0
-    while change > rtol and n_iter < max_iter:
-        n_iter += 1
-        before, previous = _shared_factors(state.shared), change
-        push = momentum(since_restart, patches.share_missing)
-        state = fill(
-            engine, patches, estimate(engine, patches, state, settings, push), settings, rtol
-        )
-        change = relative_change(before, _shared_factors(state.shared))
-        since_restart = 0 if change > 1.5 * previous else since_restart + 1
-    return state, n_iter, change
+    engine: Engine,
+    patches: Patches,
+    done: Progress,
+    settings: Settings,
+    rtol: float,
+    max_iter: int,
+    stage: Stage = UNKEPT,
+) -> Progress:
+    """Alternate the two steps until the parameters settle."""
+    while done.change > rtol and done.n_iter < max_iter:
+        push = momentum(done.since_restart, patches.share_missing)
+        state = estimate(engine, patches, done.state, settings, push)
+        state = fill(engine, patches, state, settings, rtol)
+        change = relative_change(_shared_factors(done.state.shared), _shared_factors(state.shared))
+        since_restart = 0 if change > 1.5 * done.change else done.since_restart + 1
+        done = Progress(state, done.n_iter + 1, change, since_restart)
+        stage.keep(done, last=change <= rtol or done.n_iter == max_iter)
+    return done
 
 
 def iterate(

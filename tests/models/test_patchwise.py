@@ -21,11 +21,10 @@ def as_patches(x, n_patches=1):
 def converge(x, structures, penalty, n_patches):
     patches = as_patches(x, n_patches)
     settings = Settings(structures, penalty, ridge=0.2, n_neighbors=5)
-    state, _, change = patchwise.converge(
-        Engine(), patches, patchwise.begin(patches), settings, rtol=1e-5, max_iter=1000
-    )
-    assert change <= 1e-5
-    return state
+    start = patchwise.Progress(patchwise.begin(patches))
+    done = patchwise.converge(Engine(), patches, start, settings, rtol=1e-5, max_iter=1000)
+    assert done.change <= 1e-5
+    return done.state
 
 
 @pytest.mark.parametrize("share", [0.2, 0.7])
