@@ -68,10 +68,7 @@ def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
         energy = total - np.vecdot(coordinates[:, :n_terms], coordinates[:, :n_terms])
         cancelled = energy < 1e-3 * total
         energy[cancelled] = np.square(model.design.residuals(rows[cancelled])).sum(axis=1)
-        # That of the residuals times the precision, which is right for random groups whether or
-        # not the row follows the column model.
-        energy -= squares @ (model.shrinkage * (2 - model.shrinkage))
-        energy /= model.mean_precision**2
+        energy -= squares @ model.shrinkage
     else:
         energy = squares.sum(axis=1)
     found["variance"] = energy / np.maximum(found["df"], 1)

@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 
 from big_trcm.inference.estimator import Estimator, completed, summarize
-from big_trcm.inference.null import Profile, redundancy
+from big_trcm.inference.null import fit_null, redundancy
 from big_trcm.inference.variances import VariancePrior
 
 _MOST_VECTORS = 128
@@ -35,6 +35,10 @@ class Learned:
     #: What takes each sampled row out of its own prediction: a shift, and a factor for variances.
     shifts: np.ndarray = field(default_factory=lambda: np.zeros(1))
     factors: np.ndarray = field(default_factory=lambda: np.ones(1))
+    #: From the variance of a row's whitened residuals to that of its contrast, in theory.
+    to_contrast: float = 1.0
+    #: How far the null's log scale strays from theory, from one random contrast to the next.
+    doubt: float = 0.0
 
 
 def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
@@ -47,11 +51,11 @@ def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned
             # Without the noise that a gap would have had, gappy columns would look precise.
             noise = np.random.default_rng(seed).standard_normal(gaps.sum())
             rows[gaps] += noise * np.sqrt(found["variance"])[np.nonzero(gaps)[0]]
-        learned = _learn(rows, ordinary)
+        learned = _learn(rows, ordinary, seed)
     return learned
 
 
-def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
+def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     design, n_rows, df = ordinary.design, len(rows), ordinary.design.df
     residuals, contrasts = design.residuals(rows), rows @ design.direction
     spreads = _moderated_spreads(np.vecdot(residuals, residuals) / df, df)
@@ -63,24 +67,31 @@ def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
     levels, vectors = _principal_axes(residuals, df)
     unevenness = df * (levels @ levels) / levels.sum() ** 2 - 1
     chance = (df + 1 + 2 * 3) / n_rows  # John's statistic for sphericity, and three of its errors
-    shrinkage = _best_ridge(levels, df, n_rows)
     scores = residuals @ vectors
+    overlap = redundancy(_whitened_sketch(scores, seed))
+    shrinkage, trust = _best_shrinkage(levels, df, n_rows / overlap)
     width = vectors.shape[1]
     if not design.is_comparison:
         # A factor that lines up with the mean better than chance allows is the signal itself.
-        shrinkage[:width][np.abs(contrasts @ scores) * np.sqrt(df) > 4 * levels[:width]] = 0
-    kept = levels * (1 - shrinkage) ** 2
-    gains = shrinkage[:width] / levels[:width]
+        signal = np.flatnonzero(np.abs(contrasts @ scores) * np.sqrt(df) > 4 * levels[:width])
+        shrinkage[signal] = trust[signal] = 0
+    kept = levels * (1 - shrinkage)
+    gains = trust[:width] / levels[:width]
+    precisions = np.r_[1 - shrinkage, np.ones(df - len(levels))]
+    doubt = precisions.std() / precisions.mean() / np.sqrt(2 * df)
     emphasis = (levels[:width] * df / levels.sum() - 1).clip(0)
     model = replace(ordinary, vectors=vectors, shrinkage=shrinkage[:width], emphasis=emphasis)
 
     squares = scores**2
     leverages = squares @ gains + constant**2
+    white = (np.vecdot(residuals, residuals) - squares @ model.shrinkage) / (1 - leverages)
+    # A random contrast's variance is that of the residuals times the precision.
     energy = np.vecdot(residuals, residuals) - squares @ (model.shrinkage * (2 - model.shrinkage))
-    variances = energy / df * (spreads / model.mean_precision / (1 - leverages)) ** 2
+    to_contrast = (energy / (1 - leverages) ** 2).sum() / white.sum() / model.mean_precision**2
+    # Leaving a row out of its prediction leaves in the rows that are correlated with it.
+    to_contrast *= ((n_rows - trust.sum()) / (n_rows - overlap * trust.sum())) ** 2
+    variances = to_contrast * white / df * spreads**2
     errors = _moderated_spreads(variances, df) / spreads
-    few = min(width, n_rows // 4)
-    overlap = redundancy(scores[:, :few] / np.sqrt(levels[:few]))
 
     def predict(noise: np.ndarray) -> np.ndarray:
         """From the other rows."""
@@ -96,7 +107,7 @@ def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
         predicted += _null_mode((contrasts - predicted + mean) * spreads) / spreads - mean
     total_df = df + VariancePrior.of(variances, np.full(n_rows, df)).df
     for _ in range(_ROUNDS):
-        mixture = Profile.of((contrasts - predicted) / errors, total_df, 0.07, 20).widest(overlap)
+        mixture = fit_null((contrasts - predicted) / errors, total_df, overlap, doubt)
         for _ in range(_STEPS_IN_ROUND):
             noise = predicted + errors * mixture.posterior((contrasts - predicted) / errors)[1]
             predicted = predict(noise)
@@ -106,9 +117,11 @@ def _learn(rows: np.ndarray, ordinary: Estimator) -> Learned:
         replace(model, offsets=offsets + intercept * design.direction, slopes=slopes),
         overlap,
         min(1.0, kept.sum() ** 2 / (kept @ kept) * (1 / df + 1 / n_rows)),
-        (0.7 if design.is_comparison else 0.2) if unevenness <= chance * overlap else None,
+        (0.7 if design.is_comparison else 0.2) if unevenness <= chance else None,
         (in_sample - predicted) * spreads,
-        (1 - leverages) ** -2.0,
+        1 / (1 - leverages),
+        to_contrast,
+        doubt,
     )
 
 
@@ -126,15 +139,32 @@ def _principal_axes(residuals: np.ndarray, df: int) -> tuple[np.ndarray, np.ndar
     return levels, vectors if tall else residuals.T @ vectors / np.sqrt(levels[:_MOST_VECTORS])
 
 
-def _best_ridge(levels: np.ndarray, df: int, n_rows: int) -> np.ndarray:
-    """The shrinkage that best predicts a residual direction from the others, by generalized
-    cross-validation over both rows and directions. The contrast has no say in it."""
-    ridges = levels.mean() * np.geomspace(1e-4, 1e3, 50)[:, None]
-    choices = levels / (levels + ridges) * (np.arange(len(levels)) < _MOST_VECTORS)
-    used = choices.sum(axis=1)
-    errors = (1 - choices) ** 2 @ levels / ((1 - used / df) * (1 - used / n_rows)) ** 2
-    errors[:-1][used[:-1] > _MOST_MEAN_LEVERAGE * n_rows] = np.inf
-    return choices[errors.argmin()]
+def _whitened_sketch(scores: np.ndarray, seed: int) -> np.ndarray:
+    """So few random directions that whitening them leaves the rows' correlations alone."""
+    n_rows, width = scores.shape
+    mixing = np.random.default_rng(seed).standard_normal((width, min(width, max(n_rows // 25, 8))))
+    return np.linalg.qr(scores @ mixing)[0]
+
+
+def _best_shrinkage(levels: np.ndarray, df: int, n_rows: float) -> tuple[np.ndarray, np.ndarray]:
+    """What the precision takes from each principal axis, and the weight of its regression slope.
+
+    The candidates are ridges, for a smooth spectrum, and a few factors above an even floor. The
+    one wins that best predicts a residual direction from the others, by generalized
+    cross-validation over both rows and directions. The contrast has no say in it.
+    """
+    ranks = np.arange(len(levels))
+    ridges = levels / (levels + levels.mean() * np.geomspace(1e-4, 1e3, 50)[:, None])
+    counts = ranks[: min(_MOST_VECTORS + 1, max(len(levels) // 2, 1)), None]
+    floors = np.cumsum(levels[::-1])[::-1][counts] / (df - counts)
+    distinct = levels > floors * (1 + np.sqrt(df / n_rows)) ** 2  # Marchenko and Pastur's edge
+    factors = (1 - floors / levels) * distinct * (ranks < counts)
+    choices = np.r_[factors, ridges * (ranks < _MOST_VECTORS)]
+    trusts = np.r_[factors > 0, choices[len(factors) :]]
+    used = trusts.sum(axis=1)
+    errors = (1 - choices) ** 2 @ levels / ((1 - choices.sum(axis=1) / df) * (1 - used / n_rows)) ** 2
+    errors[used > _MOST_MEAN_LEVERAGE * n_rows] = np.inf
+    return choices[errors.argmin()], trusts[errors.argmin()]
 
 
 def _null_mode(values: np.ndarray) -> float:

@@ -1,25 +1,36 @@
 """The empirical null: how much wider than theory says the statistics of null rows are.
 
 The statistics are a mixture of a scaled t distribution at zero and of copies shifted by two
-scales or more. Many mixtures fit about equally well, so the widest null that fits is taken.
+scales or more. The scale has a posterior, whose doubt is charged to the degrees of freedom.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.optimize
+from scipy.interpolate import CubicSpline
 from scipy.special import ndtri
 
 _STEPS = np.array([2, 2.7, 3.5, 4.4, 5.4, 6.5, 8, 9.5])
 _SHIFTS = np.r_[0, _STEPS, -_STEPS]
 _REACH = 11.0
-_N_BINS = 110
-#: Losses of log likelihood, for independent rows: the one at which a wider null is given up,
-#: and the one at which the theoretical null is.
-_WIDER, _AGAINST_THEORY = 0.7, 4.0
-#: The prior is worth this many independent null rows. Without it a narrow null with many shifts
-#: imitates a wide one, and wins by fitting the histogram's noise.
-_PRIOR_NULLS = 15.0
+_N_BINS = 140
+_SCALE_STEP = 0.05
+_N_ITER = 40
+_N_POINTS = 400
+_LEAST_DOUBT = 0.004
+#: What a share of rows at each shift costs the log prior. Without it a narrow null with small
+#: shifts imitates a wide one, and wins by fitting the histogram's noise. It costs more where
+#: theory no longer says how wide the null is.
+_NEAR_COSTS = np.r_[0, np.full(2 * len(_STEPS), 15.0), 0]
+_WIDE_COSTS = np.r_[0, 250 / _SHIFTS[1:] ** 2, 0]
+_RED = 2.0
+#: No histogram is worth more independent rows, since small faults of the model would then decide.
+_MOST_EVIDENCE = 3000
+#: The prior density of a log scale above the theoretical one; near theory the mass is one.
+_WIDE_DENSITY = 0.6
+#: The loss of log likelihood at which a trusted theoretical null is given up.
+_AGAINST_THEORY = 4.0
 _N_PROBES = 128
 _SIGNIFICANT = 15.0
 
@@ -31,6 +42,8 @@ class Mixture:
     scale: float
     weights: np.ndarray
     df: float
+    #: The posterior variance of the scale's logarithm.
+    variance: float = 0.0
 
     def posterior(self, statistics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's probability of being null, and its statistic less its expected shift."""
@@ -42,55 +55,71 @@ class Mixture:
         return np.interp(at, grid, shares[:, 0]), self.scale * np.interp(at, grid, noise)
 
 
-@dataclass(frozen=True, eq=False)
-class Profile:
-    """The best mixture at each scale from the theoretical one up, and its loss of likelihood."""
+def fit_null(
+    statistics: np.ndarray,
+    df: float,
+    redundancy: float,
+    doubt: float,
+    least_null_share: float | None = None,
+) -> Mixture:
+    """The mixture at the posterior mean of its scale.
 
-    scales: np.ndarray
-    weights: np.ndarray
-    losses: np.ndarray
-    df: float
+    ``redundancy`` rows are worth one independent row. Unless the contrast lines up with the noise,
+    the log scale is zero give or take ``doubt``. Given a share, the theoretical null stands if it
+    fits with that many null rows.
+    """
+    evidence = min(len(statistics) / redundancy, _MOST_EVIDENCE)
+    widest = np.log(1.5 * max(np.quantile(np.abs(statistics), 0.6) / ndtri(0.8), 1))
+    near = max(doubt, _LEAST_DOUBT) * np.linspace(-4, 4, 9)
+    wide = np.arange(max(widest - 2.5, 0), widest + _SCALE_STEP, _SCALE_STEP)
+    # The last mixture has the theoretical scale, and no costs.
+    logs = np.r_[near, wide, 0]
+    costs = np.repeat([_NEAR_COSTS, _WIDE_COSTS, 0 * _WIDE_COSTS], [len(near), len(wide), 1], 0)
+    weights, likelihoods = _best_mixtures(statistics, df, np.exp(logs), costs / evidence)
+    if least_null_share is not None:
+        loss = evidence * (likelihoods.max() - likelihoods[-1])
+        if loss <= _AGAINST_THEORY and weights[-1, 0] >= least_null_share:
+            return Mixture(1.0, weights[-1], df)
 
-    @classmethod
-    def of(cls, statistics: np.ndarray, df: float, step: float, n_iter: int) -> "Profile":
-        """``step`` is the relative distance between scales."""
-        widest = 1.4 * max(np.quantile(np.abs(statistics), 0.6) / ndtri(0.8), 1)
-        narrowest = max(widest / 12, 1)
-        scales = np.exp(np.arange(np.log(narrowest), np.log(widest) + step, step))
-        # Bins widen away from zero, so that one histogram serves every scale.
-        squeezed = np.arcsinh(statistics / (2 * narrowest))
-        limit = np.arcsinh(_REACH * widest / (2 * narrowest))
-        counts, edges = np.histogram(squeezed.clip(-limit, limit), _N_BINS, (-limit, limit))
-        centers = 2 * narrowest * np.sinh((edges[1:] + edges[:-1]) / 2)[counts > 0]
-        counts = counts[counts > 0]
-        densities = _densities(centers / scales[:, None], df) / scales[:, None, None]
-        weights = np.tile(np.r_[0.8, np.full(len(_SHIFTS), 0.2 / len(_SHIFTS))], (len(scales), 1))
-        shares = counts / counts.sum()
-        for iteration in range(n_iter):
-            fitted = (densities @ weights[:, :, None])[:, :, 0]
-            gains = ((shares / fitted)[:, None, :] @ densities)[:, 0]
-            # EM, with every other step doubled.
-            weights *= gains if iteration % 2 or iteration < 4 else gains**2
-            weights = np.maximum(weights / weights.sum(axis=1, keepdims=True), 1e-30)
-        likelihoods = np.log((densities @ weights[:, :, None])[:, :, 0]) @ counts
-        return cls(scales, weights, likelihoods.max() - likelihoods, df)
+    fits = evidence * likelihoods - np.vecdot(costs, weights)
+    # Whether theory holds is judged at equal costs.
+    strict = evidence * likelihoods - weights @ _WIDE_COSTS
+    fits[: len(near)] += strict[: len(near)].max() - fits[: len(near)].max()
+    near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
+    grid = np.r_[near_grid, wide_grid]
+    profile = np.r_[
+        CubicSpline(near, fits[: len(near)])(near_grid),
+        CubicSpline(wide, fits[len(near) : -1])(wide_grid),
+    ]
+    bell = np.exp(-(np.linspace(-4, 4, _N_POINTS) ** 2) / 2)
+    prior = np.r_[bell / bell.sum(), np.full(_N_POINTS, _WIDE_DENSITY * np.ptp(wide) / _N_POINTS)]
+    posterior = prior * np.exp(profile - profile.max())
+    mean = np.average(grid, weights=posterior)
+    variance = float(np.average((grid - mean) ** 2, weights=posterior))
+    return Mixture(float(np.exp(mean)), weights[np.abs(logs - mean).argmin()], df, variance)
 
-    def widest(self, redundancy: float) -> Mixture:
-        """``redundancy`` is the number of rows that are worth one independent row."""
-        allowed = _WIDER * redundancy
-        losses = self.losses - _PRIOR_NULLS * redundancy * np.log(self.weights[:, 0])
-        losses -= losses.min()
-        at = np.flatnonzero(losses <= allowed)[-1]
-        pair = slice(at, at + 2)
-        scale = np.interp(np.sqrt(allowed), np.sqrt(losses[pair]), self.scales[pair])
-        return Mixture(float(scale), self.weights[at], self.df)
 
-    def choose(self, redundancy: float, least_null_share: float | None) -> Mixture:
-        """Given a share, the theoretical null stands if it fits with that many null rows."""
-        fits = self.scales[0] == 1 and self.losses[0] <= _AGAINST_THEORY * redundancy
-        if least_null_share is not None and fits and self.weights[0, 0] >= least_null_share:
-            return Mixture(1.0, self.weights[0], self.df)
-        return self.widest(redundancy)
+def _best_mixtures(
+    statistics: np.ndarray, df: float, scales: np.ndarray, costs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """At each scale, the weights that maximize the mean log likelihood less their costs, and that
+    likelihood."""
+    # Bins widen away from zero, so that one histogram serves every scale.
+    squeezed = np.arcsinh(statistics / 2)
+    limit = np.arcsinh(_REACH * scales.max() / 2)
+    counts, edges = np.histogram(squeezed.clip(-limit, limit), _N_BINS, (-limit, limit))
+    centers = 2 * np.sinh((edges[1:] + edges[:-1]) / 2)[counts > 0]
+    shares = counts[counts > 0] / len(statistics)
+    densities = _densities(centers / scales[:, None], df) / scales[:, None, None]
+    weights = np.tile(np.r_[0.8, np.full(len(_SHIFTS), 0.2 / len(_SHIFTS))], (len(scales), 1))
+    for iteration in range(_N_ITER):
+        fitted = (densities @ weights[:, :, None])[:, :, 0]
+        gains = ((shares / fitted)[:, None, :] @ densities)[:, 0]
+        gains = (gains + np.vecdot(costs, weights)[:, None]) / (1 + costs)
+        # EM, with every other step doubled.
+        weights *= gains if iteration % 2 or iteration < 4 else gains**2
+        weights = np.maximum(weights / weights.sum(axis=1, keepdims=True), 1e-30)
+    return weights, np.log((densities @ weights[:, :, None])[:, :, 0]) @ shares
 
 
 def _densities(at: np.ndarray, df: float) -> np.ndarray:
@@ -115,7 +144,7 @@ def redundancy(scores: np.ndarray) -> float:
     # The Gegenbauer polynomial of degree 4, whose mean is zero between unrelated rows.
     linear, constant = 6 / (width + 4), 3 / ((width + 4) * (width + 2))
     total = np.vecdot(squares, squares).mean() - linear * squares.sum(axis=1).mean()
-    return max(1.0, float(total + n_rows * constant) / (1 - linear + constant))
+    return 1 + _RED * max(0, float(total + n_rows * constant) / (1 - linear + constant) - 1)
 
 
 def reshaped_variances(

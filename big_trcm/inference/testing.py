@@ -11,7 +11,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.inference.design import Design
 from big_trcm.inference.estimator import SUMMARY, Estimator, summarize
 from big_trcm.inference.learning import Learned, learn_columns
-from big_trcm.inference.null import Profile, reshaped_variances
+from big_trcm.inference.null import fit_null, reshaped_variances
 from big_trcm.inference.series import Timing, learn_series
 from big_trcm.inference.variances import VariancePrior
 from big_trcm.linalg.noise import normal_at
@@ -130,6 +130,7 @@ def gls_tests(
     found = summaries(engine, blocks, model)
     found["contrast"][sample.rows[usable]] += learned.shifts
     found["variance"][sample.rows[usable]] *= learned.factors
+    found["variance"] *= learned.to_contrast
     reason, found = found["reason"].copy(), found[found["reason"] == 0]
 
     df = np.maximum(found["df"] * learned.efficiency, 1)
@@ -137,7 +138,8 @@ def gls_tests(
     moderated, df = prior.moderate(found["variance"], df), df + prior.df
     variances = theory = moderated * found["inflation"]
     if empirical:
-        variances = _null_variances(found, moderated, float(np.median(df)), learned)
+        variances, doubt = _null_variances(found, moderated, float(np.median(df)), learned)
+        df = df / (1 + 2 * doubt * df)
     scale = float(np.sqrt(np.median(variances / theory))) if empirical else 1.0
     notes |= {"null": "empirical" if empirical else "theoretical", "null_scale": scale}
     notes |= {"prior_df": float(prior.df), "time_series": timing is not None}
@@ -147,14 +149,15 @@ def gls_tests(
 
 def _null_variances(
     found: np.ndarray, moderated: np.ndarray, df: float, learned: Learned
-) -> np.ndarray:
+) -> tuple[np.ndarray, float]:
+    """The contrasts' null variances, and the posterior variance of their common log scale."""
     contrasts, base = found["contrast"], moderated * found["inflation"]
-    overlap, share = learned.redundancy, learned.least_null_share
-    null = Profile.of(contrasts / np.sqrt(base), df, 0.03, 60).choose(overlap, share)
+    belief = df, learned.redundancy, learned.doubt
+    null = fit_null(contrasts / np.sqrt(base), *belief, learned.least_null_share)
     if null.scale > 1.2 and learned.model.whitening is None:
         others = np.column_stack([moderated, np.ones(len(base)), found["shared"]])
-        reshaped = reshaped_variances(contrasts, base, others, null, overlap)
+        reshaped = reshaped_variances(contrasts, base, others, null, learned.redundancy)
         if reshaped is not None:
-            base = reshaped
-            null = Profile.of(contrasts / np.sqrt(base), df, 0.03, 60).widest(overlap)
-    return null.scale**2 * base
+            base *= reshaped / base / np.median(reshaped / base)
+            null = fit_null(contrasts / np.sqrt(base), *belief)
+    return null.scale**2 * base, null.variance
