@@ -10,11 +10,11 @@ import hashlib
 import json
 import math
 import threading
-import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
 from big_trcm.engine.handles import Kept, Shelf, load
@@ -77,15 +77,19 @@ class Checkpoint(Stages):
             if "data" in own:
                 self._identify()
         except BaseException as error:
-            self.__exit__(type(error))
+            if job is None:
+                self.__exit__(type(error))
             raise
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        own = self._folder.listing()[0]
-        if error is None or not _of_stages(own):
-            self._folder.remove(own)  # In order of name, so the identity goes last.
-            if self._made_directory:
-                self._folder.remove_if_empty()
+        try:
+            own = self._folder.listing()[0]
+            if error is None or not _of_stages(own):
+                self._folder.remove(own)  # In order of name, so the identity goes last.
+                if self._made_directory:
+                    self._folder.remove_if_empty()
+        except OSError as failure:  # The job's result, or its own error, matters more.
+            warnings.warn(f"The checkpoint {self._folder} was left: {failure}", stacklevel=2)
 
     @property
     def is_recording(self) -> bool:
@@ -176,7 +180,7 @@ class _KeptStage(Stage):
         return start
 
     def keep(self, state: Any, *, last: bool = False) -> None:
-        began = time.monotonic()
+        began = monotonic()
         if began < self._due and not last:
             return
         encoder = Encoder(self._types)
@@ -190,7 +194,7 @@ class _KeptStage(Stage):
         header = {"label": self._label, "parts": parts, "state": description}
         self._folder.write(name, header, encoder.arrays)
         self._folder.remove(before)
-        ended = time.monotonic()
+        ended = monotonic()
         self._whole, self._due = name, ended + _WORK_PER_WRITE * (ended - began)
 
     def _write_parts(self, name: str, arrays: Sequence[ScratchArray]) -> list[int]:
