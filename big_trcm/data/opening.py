@@ -20,7 +20,7 @@ from big_trcm.data.loading import Loader, find_array
 from big_trcm.data.zarr_variables import lazy_variable
 from big_trcm.storage import locations
 from big_trcm.storage.locations import Location, StorageOptions
-from big_trcm.storage.record import describe, read_record
+from big_trcm.storage.record import RECORD, describe, read_record
 
 
 def open_array(
@@ -107,7 +107,7 @@ def _within_our_group(node: zarr.Array | zarr.Group) -> tuple[Store, str]:
         parent, _, name = store.path.rstrip("/").rpartition("/")
         above = FsspecStore(store.fs, read_only=True, path=parent)
         with suppress(OSError, ValueError):  # The right to read may end at the array.
-            if parent and read_record(zarr.open_group(above, mode="r")):
+            if parent and RECORD in zarr.open_group(above, mode="r"):
                 return above, name
     return store, node.path
 
