@@ -12,8 +12,9 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
 
 RTOL = 1e-5
-_SPARE_VECTORS = 5
-_START_PASSES = 3
+SPARE_VECTORS = 5
+START_PASSES = 3
+STEP_COPIES = 6
 _PANEL_CELLS = 2**17
 # Data of exactly this rank is fitted until the residual is this share of its sum of squares.
 _EXACT = 1e-18
@@ -71,9 +72,9 @@ def complete(
         """The first passes find the leading vectors of the data with column means in its gaps."""
         means = _sum(engine, blocks, _column_sums, unit)[0] / np.maximum(found.column_counts, 1)
         rng = np.random.default_rng(settings.seed)
-        vectors = np.zeros((len(live), min(rank + _SPARE_VECTORS, n_columns)))
+        vectors = np.zeros((len(live), min(rank + SPARE_VECTORS, n_columns)))
         vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
-        fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live, n_iter=-_START_PASSES)
+        fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live, n_iter=-START_PASSES)
         return fit, vectors, means
 
     def advance(fit: Fit, vectors: np.ndarray, means: np.ndarray) -> tuple[Fit, np.ndarray]:
@@ -107,7 +108,7 @@ def complete(
 
 def _sum(engine: Engine, blocks: RowBlocks, kernel: Any, *shared: Any) -> tuple[Any, ...]:
     tasks = [(handle, *shared) for handle in blocks.handles]
-    peak_bytes = 6 * blocks.block_cells * blocks.dtype.itemsize
+    peak_bytes = STEP_COPIES * blocks.block_cells * blocks.dtype.itemsize
     return engine.reduce(kernel, tasks, _add, label="completing", peak_bytes=peak_bytes)
 
 

@@ -24,9 +24,9 @@ from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
 ROUNDING = 1e-14
 
 OVERSAMPLING = 5
-_FIRST_GUESS = 8
+FIRST_GUESS = 8
 _SHARE_OF_MOVE = 0.99
-_MOST_LINE_CELLS = 2**23
+MOST_LINE_CELLS = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,7 @@ class Search:
         """For an axis too long to keep its whole projection: the directions to keep of it."""
         widths = [basis.shape[1] for basis in self.bases]
         others = math.prod(widths) // widths[axis]
-        small = self.shape[axis] * others <= _MOST_LINE_CELLS or others <= 2 * widths[axis]
+        small = self.shape[axis] * others <= MOST_LINE_CELLS or others <= 2 * widths[axis]
         if small or axis == np.argmin(np.divide(self.shape, widths)):
             return None
         if self.model is None:
@@ -143,7 +143,7 @@ def fit_complete(
     stage: Stage,
 ) -> Fit | None:
     """Decompose to ``rank`` or else to ``max_error``. None if some cell is not finite."""
-    search = Search.random(boxes.shape, rank or [_FIRST_GUESS] * len(boxes.shape), seed)
+    search = Search.random(boxes.shape, rank or [FIRST_GUESS] * len(boxes.shape), seed)
     # Random bases only serve to find better ones, unless they are complete.
     is_random = tuple(basis.shape[1] for basis in search.bases) != boxes.shape
     search, is_random, n_iter, left = stage.restore((search, is_random, 0, 1.0))

@@ -12,6 +12,7 @@ import xarray as xr
 
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.resuming import resuming
+from big_trcm.decomposition.svd_costs import svd_costs
 from big_trcm.decomposition.svd_gaps import complete_for_svd
 from big_trcm.decomposition.svd_labels import (
     deliver_factor,
@@ -23,6 +24,7 @@ from big_trcm.decomposition.svd_labels import (
 from big_trcm.decomposition.svd_result import SVD
 from big_trcm.decomposition.svd_solving import Solver, triplets
 from big_trcm.decomposition.svd_standardizing import Lines, Side, Standardized, standardize
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
 from big_trcm.engine.threads import serial_blas
@@ -134,6 +136,7 @@ def svd(
         resuming(engine, "svd", replace(data, values=values), call),
         serial_blas(),
     ):
+        admit(engine, svd_costs, values, layout, data.dtype, rank, sides, max_iter)
         source, filled = Sweeper.of(engine, values, layout, data.dtype), True
         # Most data needs nothing done to it, and the first product shows whether that is so.
         solver = start(Standardized.plain(source)) if all(s.is_plain for s in sides) else None

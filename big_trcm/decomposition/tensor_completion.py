@@ -35,8 +35,9 @@ from big_trcm.linalg.conjugate_gradients import conjugate_gradients
 _SMALLEST_STEP = 1e-9
 # The gaps keep moving, so the steps within an iteration need not be exact.
 _INNER_RTOL = 0.1
-_MOST_CORE_STEPS = 10
-_WARM_UP = (0.25, 0.5, 0.75)
+MOST_CORE_STEPS = 10
+WARM_UP = (0.25, 0.5, 0.75)
+COMPARING_BYTES = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +89,7 @@ def fit_gappy(
         fill = _start(census)
         search.explore(read(fill))
         # Weak components fitted at once would describe the crude fill, and can stay stuck there.
-        for share in _WARM_UP:
+        for share in WARM_UP:
             seen, lower = read(fill), feasible([math.ceil(share * count) for count in rank])
             fill = lift(truncate(seen.core, lower, _INNER_RTOL), search.bases)
             search.explore(seen)
@@ -139,7 +140,7 @@ def fit_core(
 
     error, gradient = residual(engine, boxes, model, scale)
     change = conjugate_gradients(
-        multiply, gradient.ravel(), lambda core: core, rtol=_INNER_RTOL, max_iter=_MOST_CORE_STEPS
+        multiply, gradient.ravel(), lambda core: core, rtol=_INNER_RTOL, max_iter=MOST_CORE_STEPS
     ).value.reshape(gradient.shape)
     gain = float(np.vdot(change, gradient))
     return Model(model.core + change, model.factors), math.sqrt(max(error**2 - gain, 0.0)), gain
@@ -154,7 +155,7 @@ def residual(engine: Engine, boxes: Boxes, model: Model, scale: float) -> tuple[
         1 / scale,
         along=[model.factors],
         label="comparing",
-        cell_bytes=24,
+        cell_bytes=COMPARING_BYTES,
         extra_bytes=2 * model.core.nbytes,
     )
     squares, core = 0.0, np.zeros(model.core.shape)

@@ -23,7 +23,9 @@ from big_trcm.decomposition.svd_labels import label_factor
 from big_trcm.decomposition.template import Template
 from big_trcm.decomposition.tensor_completion import fit_gappy, residual, take_census
 from big_trcm.decomposition.truncation import feasible, principal
+from big_trcm.decomposition.tucker_costs import tucker_costs
 from big_trcm.engine.boxes import Boxes, boxes_of, cache
+from big_trcm.engine.costs import admit
 from big_trcm.engine.generated import generated
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
@@ -173,6 +175,7 @@ def tucker(
         resuming(engine, "tucker", data, call),
         serial_blas(),
     ):
+        admit(engine, tucker_costs, data, ranks, max_iter)
         boxes, counts = boxes_of(engine, data.values), None
         with engine.stages.stage("decomposing", SEARCH_TYPES) as stage:
             if ranks and (axis := first_axis(data.shape, ranks)) is not None:

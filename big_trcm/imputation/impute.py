@@ -14,7 +14,9 @@ from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.resuming import resuming
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
+from big_trcm.imputation.costs import impute_costs
 from big_trcm.imputation.draws import calibrated_draws
 from big_trcm.imputation.merging import delivered
 from big_trcm.imputation.penalized import delivered_by_method, posterior_draws
@@ -219,6 +221,7 @@ def impute(
     layout = matrix_layout(data, dim)
     output = checked_output(out, overwrite, data.sources)
     with Engine(memory, scratch, progress) as engine, resuming(engine, "impute", data, call):
+        admit(engine, impute_costs, data, layout, request, max_iter, std, draws, bool(output))
         fitted = fit_penalized(
             engine, data, layout, request, rtol, max_iter, std=std, n_draws=draws
         ) or fit(engine, data, layout, request, rtol, max_iter)

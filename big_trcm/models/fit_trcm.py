@@ -8,8 +8,10 @@ from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.data.resuming import resuming
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import check_stopping
+from big_trcm.models.costs import fit_costs
 from big_trcm.models.fitting import fit
 from big_trcm.models.penalized.fitting import fit_penalized
 from big_trcm.models.publishing import model_of, model_of_ratings
@@ -78,6 +80,7 @@ def fit_trcm(
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
     with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_trcm", data, call):
+        admit(engine, fit_costs, data, layout, request, max_iter)
         penalized = fit_penalized(engine, data, layout, request, rtol, max_iter)
         fitted = penalized or fit(engine, data, layout, request, rtol, max_iter)
         return model_of(engine, fitted, data, layout, rtol)

@@ -85,7 +85,6 @@ class Fit:
 def fit(
     engine: Engine, x: Labelled, layout: Layout, request: Request, rtol: float, max_iter: int
 ) -> Fit:
-    request.check_rank(layout.matrix_shape)
     # Threaded BLAS rounds differently for each thread count, and a near tie between neighbors
     # would turn that into a different model.
     with serial_blas():
@@ -99,10 +98,7 @@ def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Re
     choices: list[Choice] = []
     for transposed, narrowed in request.orientations(layout.matrix_shape):
         turned = layout.transposed if transposed else layout
-        size, width = patch_shape(turned)
-        job = f"fitting {size:,} lines of {width:,} cells at a time"
-        engine.plan.concurrency(narrowed.peak_bytes(size, width), job)
-        engine.check_scratch(2 * math.prod(x.shape) * x.dtype.itemsize)
+        size, _ = patch_shape(turned)
         data = prepare(engine, x, turned, size, narrowed)
         choices.append(_choose(engine, data, narrowed, choices[0].held.T if choices else None))
         if data.scaling.by_row or (data.scaling.level != 1).any():

@@ -26,7 +26,7 @@ from big_trcm.models.scaling import Scaling
 from big_trcm.models.selection import ROUND_RTOL
 from big_trcm.models.validation import Hiding, hide
 
-_MOST_PATCHES = 6
+MOST_PATCHES = 6
 _MOST_CELLS_PER_PATCH = 20_000
 _ENOUGH_CELLS = 8_000
 _MOST_REHEARSALS = 10
@@ -66,7 +66,7 @@ class _Held:
 def error_bars(engine: Engine, fit: Fit) -> ErrorBars:
     """A standard error for every gap: a few rehearsals on some patches, then one pass over all."""
     n_patches = len(fit.state.patches)
-    count = min(n_patches, _MOST_PATCHES)
+    count = min(n_patches, MOST_PATCHES)
     chosen = ((np.arange(count) + 0.5) * n_patches / count).astype(int)
     with serial_blas():
         rehearse = functools.partial(_calibrations, engine, fit, chosen)
@@ -239,4 +239,9 @@ def _peak_bytes(fit: Fit) -> int:
     patches = fit.data.patches(fit.seed)
     shape, share = (max(patches.n_rows), patches.n_columns), patches.share_missing
     of_step = patchwise.peak_bytes(*shape, fit.settings.structures, share)
-    return of_step + int(math.prod(shape) * (_CELL_BYTES + _GAP_BYTES * share) / 2)
+    return of_step + evidence_bytes(shape, share)
+
+
+def evidence_bytes(shape: tuple[int, int], share_missing: float) -> int:
+    """What sizing a patch's errors takes beyond a step of the fit."""
+    return int(math.prod(shape) * (_CELL_BYTES + _GAP_BYTES * share_missing) / 2)

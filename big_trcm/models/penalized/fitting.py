@@ -95,8 +95,7 @@ def fit_penalized(
     This route takes the named methods, any "l1" structure, and the closed form: "l2" on both
     sides of complete data, or with a rank.
     """
-    names = ["auto" if len(side) > 1 else side[0] for side in (request.rows, request.columns)]
-    needed = request.method != "auto" or "l1" in names
+    names, needed = request.names, request.needs_likelihood
     if not needed and names != ["l2", "l2"]:
         return None
     wide = layout.matrix_shape[1] > layout.matrix_shape[0]
@@ -108,7 +107,6 @@ def fit_penalized(
     if needed := needed or request.rank is not None:
         _check_errors(tall, std)
 
-    engine.check_scratch(math.prod(x.shape) * x.dtype.itemsize)
     blocks = row_blocks(engine, x.values, tall, x.dtype)
     found = survey(engine, blocks)
     if not needed and (_has_gaps(found) or not _varies(found)):
@@ -125,8 +123,6 @@ def fit_penalized(
 def _asked(
     x: Labelled, layout: Layout, request: Request, names: list[str]
 ) -> tuple[Structure, ...]:
-    request.depths(x, layout)  # Checks the order and the runs.
-    request.check_rank(layout.matrix_shape)
     return tuple(
         Structure(
             name,

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from big_trcm.data.ratings.store import Ratings
+from big_trcm.engine.costs import admit
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.models.ratings.calibration import Calibration
+from big_trcm.models.ratings.costs import ratings_costs
 from big_trcm.models.ratings.history import History
 from big_trcm.models.ratings.iteration import State, floats_per_line, iterate
 from big_trcm.models.ratings.posteriors import Posteriors, expected, variance
@@ -66,7 +68,7 @@ def fit_ratings(
     rank = _chosen_rank(rank, n_lines)
     n_footprints = min(3 * rank // 2, n_lines // _LINES_PER_FOOTPRINT)
     peak_bytes = plan.task_bytes(floats_per_line(rank) + 4 * n_footprints)
-    engine.plan.concurrency(peak_bytes, f"fitting these ratings at rank={rank}")
+    admit(engine, ratings_costs, ratings, plan, rank, n_footprints, peak_bytes, max_iter)
 
     # The driver's products are small, and idle BLAS threads would spin while the tasks run.
     with serial_blas():
