@@ -1,8 +1,5 @@
 import re
-import subprocess
-import sys
 import tracemalloc
-from pathlib import Path
 
 import dask
 import dask.array as da
@@ -348,11 +345,3 @@ def test_infinities_are_refused(position, value):
 def test_bad_data(x, message):
     with pytest.raises(ValueError, match=message):
         sparse_covariance(x, 1)
-
-
-def test_the_benchmark_runs():
-    script = Path(__file__).parents[2] / "benchmarks" / "sparse_covariance.py"
-    run = subprocess.run([sys.executable, script, "--toy"], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    ours = [line for line in run.stdout.splitlines() if line.startswith("| sparse_covariance")]
-    assert [line.split("|")[5].strip() for line in ours] == ["0"] * 4

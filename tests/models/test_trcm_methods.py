@@ -42,7 +42,8 @@ def test_draws_keep_the_data_and_center_on_the_conditional_mean(fitted):
     x, model = fitted
     draws = model.draw(x, 200).filled
     assert (draws == x).all("draw").equals(x.notnull())
-    errors = (draws.mean("draw") - model.impute(x).filled) / draws.std("draw").where(x.isnull())
+    spread = draws.std("draw", skipna=False).where(x.isnull())
+    errors = (draws.mean("draw") - model.impute(x).filled) / spread
     assert abs(errors).max() < 4.5 / 200**0.5
 
 
