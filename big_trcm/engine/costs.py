@@ -28,7 +28,7 @@ _COPIES_IN_TRANSIT = 3
 _STORED_SIZE, _FILE_BYTES = 1.01, 2**16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Booking:
     """What a shelf takes of memory and of scratch."""
 
@@ -103,8 +103,7 @@ class Costs:
         return booking
 
     def release(self, *bookings: Booking | None) -> None:
-        for booking in filter(None, bookings):
-            self._bookings.remove(booking)
+        self._bookings = [each for each in self._bookings if each not in bookings]
 
     def hold(self, nbytes: float, use: str) -> None:
         """Book memory that the driver keeps until the job ends."""
