@@ -1,6 +1,7 @@
 """The costs of `sparse_covariance`."""
 
 import math
+from typing import NamedTuple
 
 from big_trcm.covariance.edge_search import (
     EDGE_BYTES,
@@ -27,10 +28,22 @@ _SCREENED_PAIR_BYTES, _SCREENED_CELL_BYTES = 10, 32
 _FOUND_PER_ROUND = 4
 
 
-def sparse_covariance_costs(
-    costs: Costs, x: Labelled, layout: Layout, top_k: int | None, written: bool
-) -> None:
-    (n_lines, length), budget = layout.matrix_shape, costs.plan.budget
+class Panels(NamedTuple):
+    """The shape of a tile, the number of panels, and the peak bytes of a task."""
+
+    height: int
+    width: int
+    n_panels: int
+    peak_bytes: int
+
+    @property
+    def n_pairs(self) -> int:
+        return math.comb(self.n_panels + 1, 2)
+
+
+def book_bands(costs: Costs, x: Labelled, layout: Layout) -> Panels:
+    """Book `read_bands`, and the moments of the lines."""
+    n_lines, length = layout.matrix_shape
     (height, width), peak_bytes = tile_plan(costs.plan, n_lines, length)
     with costs.checking():
         costs.plan.concurrency(peak_bytes, "comparing lines")
@@ -44,10 +57,18 @@ def sparse_covariance_costs(
     # Blocks are joined into panels, which may then be only half full.
     n_panels = min(costs.either(1, 2) * math.ceil(n_lines / height), n_lines)
     n_tiles = (blocks.n_bands + n_panels) * math.ceil((n_lines if turned else length) / width)
-    n_panel_pairs, n_pairs = math.comb(n_panels + 1, 2), math.comb(n_lines, 2)
-    nbytes = _LINE_BYTES * n_lines + _TILE_BYTES * n_tiles + _PANEL_PAIR_BYTES * n_panel_pairs
+    panels = Panels(height, width, n_panels, peak_bytes)
+    nbytes = _LINE_BYTES * n_lines + _TILE_BYTES * n_tiles + _PANEL_PAIR_BYTES * panels.n_pairs
     costs.hold(nbytes, "the pairs of panels")
+    return panels
 
+
+def sparse_covariance_costs(
+    costs: Costs, x: Labelled, layout: Layout, top_k: int | None, written: bool
+) -> None:
+    (n_lines, length), budget = layout.matrix_shape, costs.plan.budget
+    panels, n_pairs = book_bands(costs, x, layout), math.comb(n_lines, 2)
+    (height, width, n_panels, peak_bytes), n_panel_pairs = panels, panels.n_pairs
     size, n_rounds = edge_dtype(index_dtype(n_lines)).itemsize, 1
     n_edges = n_found = int(min(costs.edges, n_pairs))
     if top_k and top_k < n_lines - 1:

@@ -32,7 +32,7 @@ T = TypeVar("T")
 # A task may gather this many bands' worth of lines, within the peak of a pair of panels.
 _BANDS_PER_TASK = 8
 # A batch's sums over shared observations, for each pair of lines with gaps.
-_GAPPY_BYTES = 120
+GAPPY_BYTES = 120
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class StreamedMoments:
             for run in runs
         ]
         gappy = max((len(group) for group in groups if self._has_gaps(group)), default=0)
-        peak_bytes = max(self.search.peak_bytes, solver_bytes(groups), _GAPPY_BYTES * gappy**2)
+        peak_bytes = max(self.search.peak_bytes, solver_bytes(groups), GAPPY_BYTES * gappy**2)
         return self.engine.map(_solve, tasks, label="solving", peak_bytes=peak_bytes)
 
     def approximate(self, members: np.ndarray, fit: LocalFit, seed: int) -> Solution:

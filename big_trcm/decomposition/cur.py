@@ -12,10 +12,12 @@ import pandas as pd
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result
+from big_trcm.decomposition.costs import cur_costs
 from big_trcm.decomposition.cur_passes import Matrix, by_singular_vectors, by_volume, join
 from big_trcm.decomposition.svd_labels import label_factor, move_components
 from big_trcm.decomposition.template import Template
 from big_trcm.engine.blocks import cache
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.outer import lazy_product
 from big_trcm.engine.passes import Engine
@@ -146,6 +148,7 @@ def cur(
     error, n_iter = 0.0, 0
 
     with Engine(memory, scratch, progress) as engine:
+        admit(engine, cur_costs, data, layout, counts, core, max_iter)
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         matrix = Matrix.of(engine, blocks if blocks.shelves else cache(engine, blocks))
         _check_counts((n_rows, n_columns), matrix.shape[turn], " without its empty lines")

@@ -16,7 +16,8 @@ from big_trcm.engine.blocks import RowBlocks, take_rows
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
 
-_POOL_PER_LINE = 10
+POOL_PER_LINE = 10
+PROJECTING_BYTES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Matrix:
         shared = (self.columns, self.unit, basis, columns)
         kept, outside = np.empty((self.blocks.shape[0], basis.shape[1] + len(columns))), 0.0
         for rows, (part, missed) in self.blocks.map(
-            self.engine, _project, *shared, label="projecting", cell_bytes=32
+            self.engine, _project, *shared, label="projecting", cell_bytes=PROJECTING_BYTES
         ):
             kept[rows] = part
             outside += missed
@@ -98,7 +99,7 @@ def by_volume(
     matrix: Matrix, counts: tuple[int, ...], n_trials: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     rng, height = np.random.default_rng(seed), matrix.shape[0]
-    pool = np.sort(rng.choice(height, min(height, _POOL_PER_LINE * max(counts)), replace=False))
+    pool = np.sort(rng.choice(height, min(height, POOL_PER_LINE * max(counts)), replace=False))
     rows, columns = largest_volume(matrix.take(pool), counts[0], counts[1], n_trials, rng)
     return pool[rows], columns
 

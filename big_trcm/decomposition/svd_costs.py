@@ -116,9 +116,10 @@ def book_completion(costs: Costs, blocks: Cut, rank: int, max_iter: int) -> None
     )
 
 
-def book_validation(costs: Costs, blocks: Cut) -> None:
-    """Book `sample_rows`, and the search for a rank on them."""
+def book_validation(costs: Costs, blocks: Cut) -> int:
+    """Book `sample_rows`, and the search for a rank on them. Returns their number."""
     n_rows = min(sample_size(blocks.shape[1]), blocks.shape[0])
     book_sample(costs, blocks, n_rows)
     cells = n_rows * blocks.shape[1]
     costs.borrow(SAMPLE_COPIES * cells * costs.either(1, blocks.dtype.itemsize), "a sample")
+    return n_rows

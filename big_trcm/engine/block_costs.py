@@ -49,7 +49,7 @@ class Cut:
 
     @property
     def band_bytes(self) -> int:
-        return self.height * self.shape[1] * self.dtype.itemsize
+        return min(self.n_across * self.cells, self.height * self.shape[1]) * self.dtype.itemsize
 
     def run(self, costs: Costs, label: str, cell_bytes: float = 0, **more: float) -> None:
         """Book passes over the tiles, for a kernel that needs ``cell_bytes`` for each cell."""
@@ -125,9 +125,11 @@ def book_sweeper(costs: Costs, values: Any, layout: Layout, dtype: np.dtype) -> 
         nbytes = 12 * values.nnz + 8 * sum(shape)
         costs.hold(3 * nbytes, "a copy of the sparse matrix")
         booking = costs.shelf(nbytes) if costs.plan.on_cluster else Booking()
-        n_bands = math.ceil((nbytes + 128 * shape[0]) / max(costs.plan.block_bytes, 1))
-        # To the budget, such a band is a block of bytes.
-        return replace(usual_blocks(costs, shape, dtype), n_bands=n_bands, booking=booking)
+        most = costs.plan.block_bytes * shape[0] // (12 * values.nnz + 128 * shape[0])
+        bands = Cut.even(shape, np.dtype(float), most)
+        # The entries of a band fill about a block, as this many dense columns would.
+        width = max(costs.plan.block_bytes // (8 * bands.height), 1)
+        return replace(bands, tile_width=min(width, shape[1]), booking=booking)
     tiles = _book_tiles(costs, values, layout, dtype)
     if tiles.booking is not None:
         return tiles
@@ -171,9 +173,12 @@ class Grid:
 
 def book_boxes(costs: Costs, values: Any) -> Grid:
     """Book `boxes_of`."""
-    spans, in_memory = box_spans(costs.plan, values), isinstance(values, np.ndarray)
-    shape = tuple(max(span.stop - span.start for span in each) for each in spans)
-    grid = Grid(shape, math.prod(map(len, spans)), values.dtype, int(values.nbytes), in_memory)
+    in_memory = isinstance(values, np.ndarray)
+    sizes = () if in_memory else values.chunks
+    with costs.checking():
+        sizes = [[cut.stop - cut.start for cut in each] for each in box_spans(costs.plan, values)]
+    shape, n_boxes = tuple(map(max, sizes)), math.prod(map(len, sizes))
+    grid = Grid(shape, n_boxes, values.dtype, int(values.nbytes), in_memory)
     costs.hold(_HANDLE_BYTES * grid.n_boxes, "the list of chunks")
     if in_memory and costs.plan.on_cluster:
         costs.shelf(grid.nbytes)

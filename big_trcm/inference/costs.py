@@ -1,5 +1,6 @@
-"""The costs of `row_tests`."""
+"""The costs of `row_tests` and `decorrelate`."""
 
+from big_trcm.data.costs import book_delivery
 from big_trcm.data.labelled import Labelled
 from big_trcm.engine.block_costs import Cut, book_blocks, book_regroup
 from big_trcm.engine.costs import Costs
@@ -31,6 +32,12 @@ def row_tests_costs(
         blocks.run(costs, "permuting", PERMUTING_BYTES, passes=costs.either(0, 1))
     costs.borrow(costs.either(2 * _TABLE_BYTES, _ROW_BYTES) * n_rows, "the table")
     costs.output_bytes += _TABLE_BYTES * n_rows
+
+
+def decorrelate_costs(costs: Costs, x: Labelled, layout: Layout, written: bool) -> None:
+    blocks = book_blocks(costs, x.values, layout, x.dtype)
+    _book_sample(costs, blocks, small=True)
+    book_delivery(costs, x, _book_sphering(costs, blocks), written)
 
 
 def _book_sample(costs: Costs, blocks: Cut, small: bool) -> int:

@@ -11,8 +11,10 @@ from big_trcm.data.alignment import aligned_square
 from big_trcm.data.delivery import deliver
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
+from big_trcm.inference.costs import decorrelate_costs
 from big_trcm.inference.design import read_design
 from big_trcm.inference.estimator import Estimator
 from big_trcm.inference.row_tests import PENALTY, check_count
@@ -59,6 +61,7 @@ def decorrelate(
     plan = read_design(data, layout, groups, design, samples, contrast)
     output = checked_output(out, overwrite, data.sources)
     with Engine(memory, scratch, progress) as engine:
+        admit(engine, decorrelate_costs, data, layout, output is not None)
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         model = Estimator.ordinary(plan, Sample.of(engine, blocks, seed, small=True).unit)
         sphered = sphered_blocks(engine, blocks, model, penalty, seed)

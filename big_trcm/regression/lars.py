@@ -7,9 +7,11 @@ from numbers import Real
 from typing import Any, Literal
 
 from big_trcm.data.matrix import Dim
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.regression.columns import Convention
+from big_trcm.regression.costs import sparse_path_costs
 from big_trcm.regression.families import family_named
 from big_trcm.regression.following import Course
 from big_trcm.regression.problem import Problem
@@ -93,6 +95,7 @@ def lars_path(
     course = _course(problem, convention, method == "lasso", max_iter, max_variables)
     folds = problem.folds(cv, seed)
     with Engine(memory, scratch, progress) as engine:
+        admit(engine, sparse_path_costs, problem, 1 + len(folds))
         return fit_sparse_path(engine, problem, course, method, lambda _: gamma_min or 0.0, folds)
 
 
@@ -167,6 +170,7 @@ def dglars_path(
         return 0.0 if linear or n_predictors < n_samples - 1 else min(0.05, first / 50)
 
     with Engine(memory, scratch, progress) as engine:
+        admit(engine, sparse_path_costs, problem, 1 + len(folds))
         return fit_sparse_path(engine, problem, course, method, last_gamma, folds)
 
 
