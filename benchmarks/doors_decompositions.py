@@ -1,6 +1,6 @@
 """The rows of `doors.py` for decompositions, completion and covariances."""
 
-from functools import partial
+from functools import cache, partial
 
 import completion
 import cur as cur_peers
@@ -26,7 +26,10 @@ def svd(setup: Setup) -> Problem:
         ((40, 90), "rows"), ((400, 1500), "rows"), ((8000, 8000), "shards")
     )
     x, rank = _decaying(shape), 15
-    exact = randomized_svd(x.astype(float), rank, n_oversamples=33, n_iter=7, random_state=1)[1]
+
+    @cache
+    def exact() -> np.ndarray:
+        return randomized_svd(x, rank, n_oversamples=33, n_iter=6, random_state=1)[1]
 
     def by_sklearn(n_iter: int) -> tuple[np.ndarray, ...]:
         return randomized_svd(x, rank, n_iter=n_iter, random_state=0)
@@ -36,7 +39,7 @@ def svd(setup: Setup) -> Problem:
         **of_array(setup, x, chunking),
         arguments=(rank,),
         answer=lambda result: (np.asarray(result.u), result.s),
-        error=lambda answer: svd_peers.worst_error(answer[1], exact),
+        error=lambda answer: svd_peers.worst_error(answer[1], exact()),
         tolerance=1e-4,
         peers=[ladder("scikit-learn", by_sklearn, "n_iter", range(3, 10))],
         operations=4 * x.size * rank,
@@ -139,8 +142,10 @@ def graphical_lasso(setup: Setup) -> Problem:
 
     def in_r(thr: float) -> Timed:
         forming, _ = glasso_peers.timed(partial(np.corrcoef, x), 2)
-        seconds, precision = glasso_peers.in_r(program, "glassoFast", s, alpha, thr, 2)
-        return Timed(forming + seconds, precision)
+        run = glasso_peers.in_r(program, "glassoFast", s, alpha, thr, setup.pick(1, 3, 1))
+        if isinstance(run, str):
+            raise TimeoutError
+        return Timed(forming + run[0], run[1])
 
     def by_sklearn(tol: float) -> np.ndarray:
         shifted = np.corrcoef(x) + alpha * np.eye(len(x))

@@ -19,6 +19,8 @@ from threadpoolctl import threadpool_limits
 
 from big_trcm.engine.allocator import return_freed_memory
 
+# The seconds in which R can start, load a package and fetch the data.
+_R_START = 8
 _FIRST_CALL = """
 import pickle, sys, time
 start = time.perf_counter()
@@ -112,8 +114,9 @@ def _climb(
     """A peer's runs, up to the first that is accurate, which gets its better BLAS thread count."""
     with contextlib.closing(peer):
         for name, call in peer:
-            start = time.perf_counter()
-            if (run := _within(limit, clock, call)) is None:
+            start, worked = time.perf_counter(), time.process_time()
+            run = _within(limit, clock, call)
+            if run is None and time.process_time() - worked > limit:  # So it is not in R.
                 with threadpool_limits(1, "blas"):
                     run = _within(limit, clock, call)
             if run is None:
@@ -134,12 +137,12 @@ def _climb(
 
 
 def _within(limit: float, clock: Clock, call: Callable[[], Any]) -> Timed | None:
-    """None if the call works for longer than ``limit``. Waiting for R is not work."""
-    clocks = clock.now, time.process_time
-    starts = [now() for now in clocks]
+    """None if the call takes longer than ``limit``, with time to spare if it waits for R."""
+    start, worked = clock.now(), time.process_time()
 
     def check(*_: object) -> None:
-        if all(now() - start > limit for now, start in zip(clocks, starts, strict=True)):
+        waiting = time.process_time() - worked < limit
+        if clock.now() - start > limit + _R_START * waiting:
             raise TimeoutError
 
     signal.signal(signal.SIGALRM, check)
