@@ -1,10 +1,10 @@
 """The one path follower: predict, correct and pivot, over a pool of predictors in memory.
 
 Every way for a stretch to end is a *gap* that closes: γ − r or γ + r for an inactive score r, and,
-in a lasso, an active coefficient times its sign. Gaps are arrays of shape (2, pool).
+in a lasso, an active coefficient times its sign. Gaps are flat arrays, twice the pool.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from big_trcm.regression.columns import Columns, Convention
 from big_trcm.regression.endings import Ending
 from big_trcm.regression.equations import Equations, Solution, null_fit, score_bounds
 from big_trcm.regression.families import Family, Weights
+from big_trcm.regression.gaps import both_products, first_to_close, score_gaps
 
 #: Gaps below this share of a score's bound are closed.
 TIE = 1e-11
@@ -119,17 +120,7 @@ class Follower:
     def _next_event(self) -> tuple[float, int]:
         """How far γ falls, along the tangent, until a gap closes; and which one that is."""
         solution, gaps, rates = self._state
-        room = solution.gamma - self._course.gamma_min
-        # A duplicate of an active predictor stays level with it, and so never counts.
-        closing = np.flatnonzero(np.maximum(gaps, 0) - room * rates < -self._tolerance)
-        if not len(closing):
-            return np.inf, 0
-        closed = closing[gaps[closing] <= self._tolerance[closing]]
-        if len(closed):
-            # Taking the least number first settles any tie in finitely many pivots (Murty's rule).
-            return 0.0, closed[np.argmin(closed % len(self._numbers))]
-        distances = gaps[closing] / rates[closing]
-        return distances.min(), closing[distances.argmin()]
+        return first_to_close(gaps, rates, self._tolerance, solution.gamma - self._course.gamma_min)
 
     def _pivot(self, event: int) -> Ending | None:
         """Let the predictor of a closed gap leave or enter, or set it aside if it adds nothing."""
@@ -230,19 +221,18 @@ class Follower:
         pool, members = self._pool, self._members
         solution = self._equations.at(gamma, beta)
         weights, motion = solution.weights, solution.tangent @ self._equations.columns.unit
-        scores, slopes = pool.unit @ weights.score, pool.unit @ (-weights.curvature * motion)
         factors = pool.factors(weights.information)
-        scores, slopes = scores * factors, slopes * factors
+        scores, slopes = both_products(
+            pool.unit, weights.score, -weights.curvature * motion, factors
+        )
         if pool.squares is not None:
             slopes -= scores * factors * factors / 2 * (pool.squares @ (weights.drift * motion))
-        gaps = np.array([gamma - scores, gamma + scores]) + self._slack
-        rates = np.array([1 - slopes, 1 + slopes])
-        gaps[:, members], rates[:, members] = np.inf, 0
+        gaps, rates = score_gaps(gamma, scores, slopes, self._slack, members)
         if self._course.lasso:
             toward_zero = (self._signs * self._stiffness[members])[1:]
-            gaps[0, members[1:]] = toward_zero * beta[1:]
-            rates[0, members[1:]] = toward_zero * solution.tangent[1:]
-        return _State(solution, gaps.ravel(), rates.ravel())
+            gaps[members[1:]] = toward_zero * beta[1:]
+            rates[members[1:]] = toward_zero * solution.tangent[1:]
+        return _State(solution, gaps, rates)
 
     def _is_separated(self) -> bool:
         """Whether γ has all but vanished while the fit still runs off, like its logarithm."""
@@ -255,13 +245,14 @@ class Follower:
 
     def _activate(self, members: np.ndarray, signs: np.ndarray, root: np.ndarray) -> None:
         self._members, self._signs, self._root = members, signs, root
-        self._equations = self._equations_of(members, signs)
-        if self._course.family.is_linear:
-            self._equations = replace(self._equations, root=root)
+        linear = self._course.family.is_linear
+        self._equations = self._equations_of(members, signs, root if linear else None)
 
-    def _equations_of(self, members: np.ndarray, signs: np.ndarray) -> Equations:
+    def _equations_of(
+        self, members: np.ndarray, signs: np.ndarray, root: np.ndarray | None = None
+    ) -> Equations:
         columns, bounds = self._pool[members], self._bounds[members]
-        return Equations(self._course.family, self._y, columns, signs, bounds)
+        return Equations(self._course.family, self._y, columns, signs, bounds, root)
 
     def _factorize(self, members: np.ndarray) -> np.ndarray:
         active = self._pool.unit[members]
