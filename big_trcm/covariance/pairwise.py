@@ -10,6 +10,8 @@ from big_trcm.covariance.standardizing import paired_products, standardize
 from big_trcm.engine.pairs import Band, Workspace
 from big_trcm.linalg.compiled import compiled
 
+_STRIP = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Panel:
@@ -26,8 +28,14 @@ class Panel:
     has_gaps: bool
 
 
-def rough_products(left: Panel, right: Panel, workspace: Workspace) -> tuple[np.ndarray, float]:
-    """The products of the scores in float32, and a bound on the error of any of them."""
+def rough_products(
+    left: Panel, right: Panel, workspace: Workspace, *, upper: bool
+) -> tuple[np.ndarray, float]:
+    """The products of the scores in float32, and a bound on the error of any of them.
+
+    If only the ``upper`` triangle is wanted, entries below the diagonal may be zero.
+    """
+    multiply = _upper_product if upper else np.matmul
     empty = partial(workspace.empty, dtype=np.float32)
     total = empty("products", (len(left.scale), len(right.scale)))
     widths: list[int] = []
@@ -35,9 +43,9 @@ def rough_products(left: Panel, right: Panel, workspace: Workspace) -> tuple[np.
         x_scores = standardize(x, left.moments, empty("x", x.shape))
         y_scores = x_scores if y is x else standardize(y, right.moments, empty("y", y.shape))
         if widths:
-            total += np.matmul(x_scores, y_scores.T, out=empty("term", total.shape))
+            total += multiply(x_scores, y_scores.T, empty("term", total.shape))
         else:
-            np.matmul(x_scores, y_scores.T, out=total)
+            multiply(x_scores, y_scores.T, total)
         widths.append(x.shape[1])
     # Each rounding errs by at most 2⁻²⁴ of the sum of the terms' sizes, which for scores of unit
     # variance is below their number.
@@ -86,6 +94,16 @@ def from_sums(sums: list[np.ndarray], n_observations: int, min_periods: int) -> 
         return _correlations(xy, count, x, y, squares[0], squares[1], min_periods)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(count >= min_periods, (xy - x * y / count) / (count - 1), 0)
+
+
+def _upper_product(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """By strips, as numpy would spend a third of the time mirroring the whole triangle."""
+    for top in range(0, len(x), _STRIP):
+        rows, rest = slice(top, top + _STRIP), top + _STRIP
+        out[rows, :top] = 0
+        np.matmul(x[rows], y[:, rows], out[rows, rows])
+        np.matmul(x[rows], y[:, rest:], out[rows, rest:])
+    return out
 
 
 def _side_by_side(left: Panel, right: Panel) -> Iterator[tuple[np.ndarray, np.ndarray]]:

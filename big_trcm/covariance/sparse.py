@@ -86,10 +86,12 @@ class SparseCovariance(Result):
     @cached_property
     def matrix(self) -> scipy.sparse.csr_array:
         """The symmetric matrix with its diagonal, built in memory on first use."""
-        ends = np.asarray(self.row), np.asarray(self.column)
-        shape = (len(self.diagonal),) * 2
-        upper = scipy.sparse.csr_array((np.asarray(self.value), ends), shape=shape)
-        return upper + scipy.sparse.diags_array(self.diagonal, format="csr") + upper.T
+        row, column, value = map(np.asarray, (self.row, self.column, self.value))
+        own = np.flatnonzero(self.diagonal).astype(row.dtype)
+        # In this order most rows come out sorted.
+        ends = np.concatenate([column, own, row]), np.concatenate([row, own, column])
+        values = np.concatenate([value, self.diagonal[own], value])
+        return scipy.sparse.csr_array((values, ends), shape=(len(self.diagonal),) * 2)
 
 
 def sparse_covariance(

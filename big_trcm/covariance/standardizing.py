@@ -187,14 +187,16 @@ def _paired_products(
     rows: np.ndarray,
     columns: np.ndarray,
 ) -> np.ndarray:
-    products = np.empty(len(rows))
+    products, x = np.empty(len(rows)), np.empty(left.shape[1])
     for pair in range(len(rows)):
         i, j = rows[pair], columns[pair]
-        x_origin, x_shift = left_moments[i]["origin"], left_moments[i]["shift"]
-        y_origin, y_shift = right_moments[j]["origin"], right_moments[j]["shift"]
-        total = 0.0
-        for k in range(left.shape[1]):
-            x = _score(left[i, k], x_origin, x_shift, left_gains[i])
-            total += x * _score(right[j, k], y_origin, y_shift, right_gains[j])
+        if pair == 0 or i != rows[pair - 1]:
+            origin, shift, line = left_moments[i]["origin"], left_moments[i]["shift"], left[i]
+            for k in range(len(x)):
+                x[k] = _score(line[k], origin, shift, left_gains[i])
+        origin, shift, gain = right_moments[j]["origin"], right_moments[j]["shift"], right_gains[j]
+        total, line = 0.0, right[j]
+        for k in range(len(x)):
+            total += x[k] * _score(line[k], origin, shift, gain)
         products[pair] = total
     return products

@@ -54,7 +54,8 @@ def edge_dtype(index: np.dtype) -> np.dtype:
 def find_edges(left: Panel, right: Panel, workspace: Workspace, rule: Rule) -> np.ndarray:
     """The edges that join a line of one panel to a line of the other and reach either's floor."""
     if not (left.has_gaps or right.has_gaps):
-        products, error = rough_products(left, right, workspace)
+        upper = left is right and not rule.top_k
+        products, error = rough_products(left, right, workspace, upper=upper)
         freedom = rule.n_observations - 1
         pairs = _candidates(products, error, freedom, left, right, workspace, rule.top_k)
         if rule.spanning:
