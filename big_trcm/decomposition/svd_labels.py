@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import xarray as xr
+from xarray.indexes import PandasIndex
 
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.engine.blocks import RowBlocks
@@ -89,8 +90,11 @@ def label_factor(x: Labelled, axes: tuple[int, ...], values: Any) -> Any:
     dims, name = [x.dims[axis] for axis in axes], "component"
     while name in x.dims or name in x.coords:
         name += "_"
-    others = [key for key, coordinate in x.coords.items() if not set(coordinate.dims) <= set(dims)]
-    coords = x.coords.to_dataset().drop_vars(others).coords.assign({name: np.asarray(components)})
+    # Given whole, the coordinates need none of the merging that would take longer than a small SVD.
+    index = PandasIndex(pd.Index(np.asarray(components)), name)
+    kept = {key: each for key, each in x.coords.variables.items() if set(each.dims) <= set(dims)}
+    indexes = {key: each for key, each in x.coords.xindexes.items() if key in kept}
+    coords = xr.Coordinates(kept | index.create_variables(), indexes | {name: index})
     array = xr.DataArray(values, coords, [*dims, name])
     array.name = None
     return array

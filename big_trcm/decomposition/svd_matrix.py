@@ -9,6 +9,8 @@ import scipy.sparse
 
 from big_trcm.engine.sweeps import Sweeper
 
+_PRODUCT_HEIGHT = 512
+
 
 @dataclass(frozen=True, eq=False)
 class Adjustment:
@@ -41,6 +43,12 @@ class Band:
     def panels(self, least_height: int = 1) -> Iterator[slice]:
         height = max(self.height, least_height)
         return (slice(start, start + height) for start in range(0, len(self), height))
+
+    def product_panels(self) -> Iterator[slice]:
+        """BLAS is slow on flat panels, and a product needs only one copy of its panel."""
+        widths = [*map(len, self.places)]
+        room = 16 * self.height * max(widths) // (sum(widths) * self.tiles[0].dtype.itemsize)
+        return self.panels(min(_PRODUCT_HEIGHT, room))
 
     def pieces(self, panel: slice) -> Iterator[tuple[np.ndarray, Any]]:
         """Each tile's column numbers with its adjusted share of a panel."""
@@ -208,7 +216,7 @@ def _adjust(piece: np.ndarray, rows: Adjustment, columns: Adjustment, masked: bo
 
 def _gram_times(band: Band, basis: np.ndarray, measure: bool) -> tuple[np.ndarray, float]:
     totals, energy = [np.zeros((basis.shape[1], len(at)), basis.dtype) for at in band.places], 0.0
-    for panel in band.panels():
+    for panel in band.product_panels():
         pieces = list(band.pieces(panel))
         product = times(pieces, basis).T
         for total, (_, piece) in zip(totals, pieces, strict=True):

@@ -159,7 +159,8 @@ def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarr
 
 
 def _factorize(band: Band, live: np.ndarray, basis: np.ndarray, shelf: Shelf) -> tuple[int, Any]:
-    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in band.panels()])
+    panels = band.product_panels()
+    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in panels])
     orthonormal, triangle = np.linalg.qr(product[live].astype(float, copy=False))
     return 0, (shelf.put(orthonormal.astype(basis.dtype, copy=False)), triangle)
 
