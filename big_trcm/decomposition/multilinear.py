@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import scipy.linalg
 
+from big_trcm.linalg.kronecker import contract
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
 
 #: A (length, width) matrix for each axis, or None where the axis is to be left as it is.
@@ -39,18 +40,6 @@ def safe_norm(array: np.ndarray) -> float:
     if norm < 1e-120 or norm > 1e120:
         return float(scipy.linalg.norm(array.ravel("K"), check_finite=False))
     return norm
-
-
-def contract(array: np.ndarray, matrix: np.ndarray, axis: int) -> np.ndarray:
-    """Sum ``axis`` against the rows of ``matrix``, without moving the array in memory."""
-    order = sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True)
-    stored, at = array.transpose(order), order.index(axis)
-    before, after = stored.shape[:at], stored.shape[at + 1 :]
-    if math.prod(after) == 1:
-        product = stored.reshape(-1, len(matrix)) @ matrix
-    else:
-        product = matrix.T @ stored.reshape(math.prod(before), len(matrix), -1)
-    return product.reshape(*before, -1, *after).transpose([*map(order.index, range(array.ndim))])
 
 
 def project(array: np.ndarray, bases: Bases) -> np.ndarray:

@@ -7,12 +7,11 @@ import numpy as np
 
 from big_trcm.decomposition.multilinear import (
     Model,
-    contract,
     energy,
     leading_vectors,
     project,
 )
-from big_trcm.linalg.kronecker import unfold
+from big_trcm.linalg.kronecker import contract, unfold
 
 _MOST_SWEEPS = 10
 

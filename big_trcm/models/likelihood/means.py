@@ -1,6 +1,5 @@
 """Means that the flip-flop fits by generalized least squares."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +8,7 @@ import numpy as np
 
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
+from big_trcm.linalg.kronecker import flat_outer, unfold
 from big_trcm.linalg.operators import Covariance
 
 #: Arrays with the data's number of axes, which broadcast against it and add up to the mean.
@@ -59,10 +59,9 @@ def _margins(
 ) -> list[np.ndarray]:
     """For each axis, the weighted sum over all the others."""
     block = np.asarray(block, float)
-    cell_weights = functools.reduce(np.kron, weights)
+    cell_weights = flat_outer(weights)
     cells = (row_weights @ block).reshape([len(each) for each in weights])
     margins = [block @ cell_weights]
-    for axis, size in enumerate(cells.shape):
-        others = functools.reduce(np.kron, [np.ones(1), *weights[:axis], *weights[axis + 1 :]])
-        margins.append(np.moveaxis(cells, axis, 0).reshape(size, -1) @ others)
+    for axis in range(cells.ndim):
+        margins.append(unfold(cells, axis) @ flat_outer([*weights[:axis], *weights[axis + 1 :]]))
     return margins
