@@ -106,12 +106,15 @@ def _grid(ax: Axes, part: xr.DataArray, colors: dict[str, Any]) -> Any:
     drawn = ax.pcolormesh(x, y, part.values, rasterized=True, **colors)
     if is_unnamed(down.name) or not is_ordered(down.to_index()):
         ax.yaxis.set_inverted(True)  # As a matrix is read.
-    if (
-        all(each.dtype.kind in "iuf" for each in (down, across))
-        and 0.25 < np.ptp(y) / np.ptp(x) < 2
-    ):
-        ax.set_aspect("equal")
+    if all(each.dtype.kind in "iuf" for each in (down, across)):
+        _keep_shape(ax, x, y)
     return drawn
+
+
+def _keep_shape(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """Use one scale both ways, unless that would leave a sliver."""
+    if 0.15 * np.ptp(x) < np.ptp(y) < 2 * np.ptp(x):
+        ax.set_aspect("equal")
 
 
 def _edges(centers: np.ndarray) -> np.ndarray:
@@ -128,8 +131,7 @@ def _points(ax: Axes, part: xr.DataArray, colors: dict[str, Any]) -> Any:
     label(ax, "", *(with_units(name_of(each), each) for each in places))
     size = np.clip(30_000 / part.size, 1, 40)
     east, north = places
-    if 0.25 * np.ptp(east.values) < np.ptp(north.values) < 2 * np.ptp(east.values):
-        ax.set_aspect("equal")
+    _keep_shape(ax, east.values, north.values)
     return ax.scatter(east, north, size, part.values, linewidths=0, rasterized=True, **colors)
 
 
