@@ -19,6 +19,7 @@ from big_trcm.data.inputs import as_labelled
 from big_trcm.data.labelled import Values
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result, load_result, write_result
+from big_trcm.data.resuming import resuming
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.arrays import Appender
 from big_trcm.storage.locations import Location
@@ -109,6 +110,7 @@ def sparse_covariance(
     overwrite: bool = False,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     progress: bool | None = None,
 ) -> SparseCovariance:
@@ -149,6 +151,8 @@ def sparse_covariance(
         The working budget of each worker, and of the edges held by this process.
     scratch : path, optional
         Where to keep what does not fit in memory: one copy of the data, and the edges.
+    checkpoint : path or URL, optional
+        A directory for the job's progress. If the job is cut short, the same call resumes it.
     seed : int
         Chooses the lines from which the number of edges is estimated. It changes no result.
     progress : bool, optional
@@ -178,6 +182,7 @@ def sparse_covariance(
     b -0.999  1.000  0.0
     c  0.000  0.000  1.0
     """
+    call = dict(locals())
     _check_settings(threshold, top_k, axis, soft, min_periods, seed)
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
@@ -185,7 +190,10 @@ def sparse_covariance(
     n_lines, length = layout.matrix_shape
     output = None if out is None else Output(out, overwrite=overwrite, sources=data.sources)
 
-    with Engine(memory, scratch, progress) as engine:
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "sparse_covariance", data, call),
+    ):
         bands, _, peak_bytes = read_bands(engine, data, layout)
         moments = line_moments(engine, bands, peak_bytes)
         min_periods = choose_min_periods(min_periods, int(moments["count"].max()))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from big_trcm.engine.stages import Stage
 from big_trcm.linalg.subspaces import orthonormalize
 
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 10
@@ -29,6 +30,19 @@ class Subspace:
     squares: np.ndarray
     error: float
     n_iter: int
+
+
+@dataclass(frozen=True, eq=False)
+class Krylov:
+    """The basis since the last restart, which may grow to ``room`` vectors, and the next block."""
+
+    basis: np.ndarray
+    images: np.ndarray
+    projected: np.ndarray
+    block: np.ndarray
+    room: int
+    n_iter: int
+    n_close: int
 
 
 def block_width(rank: int, size: int) -> int:
@@ -62,13 +76,21 @@ def lanczos(
     max_iter: int,
     memory: int,
     rng: np.random.Generator,
+    stage: Stage,
 ) -> Subspace:
     """Iterate from an orthonormal ``block``, whose ``image`` under `multiply` may be known."""
     size, width = block.shape
     room = basis_width(size, width, memory)
+    kept, rng.bit_generator.state = stage.restore((None, rng.bit_generator.state))
+    if isinstance(kept, Subspace):
+        return kept
+    room, end, first = (kept.room, len(kept.projected), kept.n_iter + 1) if kept else (room, 0, 1)
     basis, images = np.empty((room, size)).T, np.empty((room, size)).T
-    projected, end, n_close = np.empty((room, room)), 0, 0
-    for n_iter in range(1, max_iter + 1):
+    projected, n_close = np.zeros((room, room)), kept.n_close if kept else 0
+    if kept:
+        basis[:, :end], images[:, :end] = kept.basis, kept.images
+        projected[:end, :end], block, image, kept = kept.projected, kept.block, None, None
+    for n_iter in range(first, max_iter + 1):
         image = multiply(block) if image is None else image
         start, end = end, end + block.shape[1]
         basis[:, start:end], images[:, start:end] = block, image
@@ -98,7 +120,11 @@ def lanczos(
                 basis[:, :end], outside[:, : room - end] if room == size else outside, rng
             )
         image = None
-    return Subspace(block, squares, max(error, rounding) if trusted else 1.0, n_iter)
+        used = basis[:, :end], images[:, :end], projected[:end, :end]
+        stage.keep((Krylov(*used, block, room, n_iter, n_close), rng.bit_generator.state))
+    found = Subspace(block, squares, max(error, rounding) if trusted else 1.0, n_iter)
+    stage.keep((found, rng.bit_generator.state), last=True)
+    return found
 
 
 def _ritz(lower: np.ndarray, count: int, eps: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

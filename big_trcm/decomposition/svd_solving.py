@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from big_trcm.decomposition.svd_krylov import Subspace, block_width, lanczos, relative_error
+from big_trcm.decomposition.svd_krylov import Krylov, Subspace, block_width, lanczos, relative_error
 from big_trcm.decomposition.svd_matrix import Band, gram_bytes, times
 from big_trcm.decomposition.svd_standardizing import Standardized
 from big_trcm.engine.blocks import RowBlocks
@@ -39,15 +39,13 @@ class Solver:
         self._limit = min(self._size, int(self.data.live_rows.sum()))
         self._eps = float(np.finfo(self.data.matrix.dtype).eps)
         self._rank = min(FIRST_RANK, self._limit) if self.wanted < 1 else int(self.wanted)
-        self._gram: np.ndarray | None = None
-        self._image: np.ndarray | None = None
-        if self._gram_cost() <= USUAL_PASSES:
-            self._gram = self._form_gram()
-            self.energy = float(np.trace(self._gram))
-        else:
-            self._block = self._widen(np.empty((self._size, 0)))
-            image, self.energy = self.data.matrix.gram_times(self.embed(self._block), measure=True)
-            self._image = image[self.data.live_columns]
+        source = self.data.matrix.source
+        self._stages = source.engine.stages
+        room = 0 if source.sparse else source.engine.plan.budget - source.band_bytes
+        # A job that resumes with more memory keeps to the route that it began on.
+        self._room = min(self._stages.fixed("route", room), room)
+        first = self._stages.once("first product", self._first_product)
+        self._gram, self._block, self._image, self.energy, self._rng = first
 
     @property
     def is_sound(self) -> bool:
@@ -75,13 +73,22 @@ class Solver:
         whole[self.data.live_columns] = vectors
         return whole
 
+    def _first_product(self) -> tuple[Any, Any, Any, float, np.random.Generator]:
+        """The Gram matrix, or else a random block and its image."""
+        if self._gram_cost() <= USUAL_PASSES:
+            gram = self._form_gram()
+            return gram, None, None, float(np.trace(gram)), self._rng
+        block = self._widen(np.empty((self._size, 0)))
+        image, energy = self.data.matrix.gram_times(self.embed(block), measure=True)
+        return None, block, image[self.data.live_columns], energy, self._rng
+
     def _converge(self, n_iter: int) -> Subspace:
         if self._gram is None:
             # On a flat spectrum, turn to the Gram matrix once as much has been spent without it.
             found = self._iterate(n_iter, self._gram_cost())
             if found.error <= self.rtol or found.n_iter >= self.max_iter:
                 return found
-            self._gram, n_iter = self._form_gram(), found.n_iter + 1
+            self._gram, n_iter = self._stages.once("Gram matrix", self._form_gram), found.n_iter + 1
         # The Gram matrix is no more exact than the data's type, and float32 takes half the time.
         squares, vectors = leading_eigenpairs(self._gram, self._rank, self.data.matrix.dtype)
         squares, vectors = squares.astype(float), orthonormalize(vectors.astype(float))
@@ -94,23 +101,25 @@ class Solver:
 
     def _iterate(self, n_iter: int, most: float) -> Subspace:
         image, self._image = self._image, None
-        found = lanczos(
-            lambda block: self.data.matrix.gram_times(self.embed(block))[0][self.data.live_columns],
-            self._block,
-            image,
-            self._rank,
-            eps=self._eps,
-            rtol=self.rtol,
-            max_iter=math.ceil(min(most, self.max_iter - n_iter)),
-            memory=self.data.matrix.source.engine.plan.budget // 2,
-            rng=self._rng,
-        )
+        with self._stages.stage("refining the subspace", (Krylov, Subspace)) as stage:
+            found = lanczos(
+                lambda block: self.data.matrix.gram_times(self.embed(block))[0][
+                    self.data.live_columns
+                ],
+                self._block,
+                image,
+                self._rank,
+                eps=self._eps,
+                rtol=self.rtol,
+                max_iter=math.ceil(min(most, self.max_iter - n_iter)),
+                memory=self.data.matrix.source.engine.plan.budget // 2,
+                rng=self._rng,
+                stage=stage,
+            )
         return replace(found, n_iter=n_iter + found.n_iter)
 
     def _gram_cost(self) -> float:
-        source = self.data.matrix.source
-        room = 0 if source.sparse else source.engine.plan.budget - source.band_bytes
-        return gram_cost(source.tiles.shape, block_width(self._rank, self._size), room)
+        return gram_cost(self.data.matrix.shape, block_width(self._rank, self._size), self._room)
 
     def _form_gram(self) -> np.ndarray:
         gram, live = self.data.matrix.gram(), self.data.live_columns
