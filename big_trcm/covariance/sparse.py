@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from big_trcm.covariance.costs import sparse_covariance_costs
 from big_trcm.covariance.edge_search import EdgeSearch, read_bands
 from big_trcm.covariance.standardizing import deviations, line_moments
 from big_trcm.covariance.thresholding import Rule
@@ -20,6 +21,7 @@ from big_trcm.data.labelled import Values
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result, load_result, write_result
 from big_trcm.data.resuming import resuming
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.arrays import Appender
 from big_trcm.storage.locations import Location
@@ -194,6 +196,7 @@ def sparse_covariance(
         Engine(memory, scratch, progress) as engine,
         resuming(engine, "sparse_covariance", data, call),
     ):
+        admit(engine, sparse_covariance_costs, data, layout, top_k, output is not None)
         bands, _, peak_bytes = read_bands(engine, data, layout)
         moments = line_moments(engine, bands, peak_bytes)
         min_periods = choose_min_periods(min_periods, int(moments["count"].max()))

@@ -11,9 +11,10 @@ import scipy.sparse
 from big_trcm.data.matrix import Dim
 from big_trcm.decomposition.svd import svd
 from big_trcm.decomposition.svd_standardizing import reciprocal
-from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import is_count
+from big_trcm.regression.costs import ridge_costs
 from big_trcm.regression.families import family_named
 from big_trcm.regression.problem import Problem
 from big_trcm.regression.result import Path, criteria, validation_table
@@ -122,7 +123,8 @@ def ridge_path(
         raise ValueError(f"rank={rank!r} must be a whole number from 1 to {min(n - 1, p)}.")
     rank = rank or min(n - 1, p)
     with Engine(memory, scratch, progress) as engine:
-        _check_size(engine, min(n, p), rank)
+        n_penalties = _N_PENALTIES if penalties is None else len(penalties)
+        admit(engine, ridge_costs, problem, rank, bool(scale), n_penalties, max_iter)
         _check_values(engine, problem)
     factors = svd(
         problem.values.astype(float, copy=False),  # Small penalties need every digit.
@@ -188,14 +190,6 @@ def _checked_penalties(gamma: Any) -> np.ndarray | None:
     if not (given.dtype.kind in "iuf" and given.size and np.all(np.isfinite(given) & (given > 0))):
         raise ValueError(f"gamma={gamma!r} must be one or more positive numbers.")
     return np.unique(given)[::-1].astype(float)
-
-
-def _check_size(engine: Engine, short: int, rank: int) -> None:
-    if (needed := 32 * short * rank) > engine.plan.budget:
-        raise MemoryBudgetError(
-            f"A ridge path on {rank:,} components needs about {needed / 1e6:,.1f} MB, but the "
-            f"budget is {engine.plan.budget / 1e6:,.1f} MB. Raise memory=, or lower rank=."
-        )
 
 
 def _check_values(engine: Engine, problem: Problem) -> None:
