@@ -1,6 +1,7 @@
 import socket
 from uuid import uuid4
 
+import dask
 import fsspec
 import pytest
 from distributed import Client, LocalCluster
@@ -38,14 +39,23 @@ def bucket(s3_server):
 
 @pytest.fixture(scope="session")
 def worker_processes():
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        memory_limit="2GB",
-        host="127.0.0.1",
-        protocol="tcp://",
-        dashboard_address=None,
-    ) as local_cluster:
+    # The cluster is mostly idle, and watching itself would take a tenth of a core.
+    quiet = {
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.tick.interval": "1s",
+        "distributed.admin.system-monitor.interval": "5s",
+    }
+    with (
+        dask.config.set(quiet),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            memory_limit="2GB",
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address=None,
+        ) as local_cluster,
+    ):
         yield local_cluster
 
 

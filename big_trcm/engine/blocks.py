@@ -160,11 +160,6 @@ def _recut(engine: Engine, tiles: Tiles, cuts: Cuts, shelf: Shelf) -> Tiles:
     width = len(tiles.columns)
     bands = [kept[start : start + width] for start in range(0, len(kept), width)]
 
-    runs: list[list[tuple[int, int, int]]] = [[] for _ in groups]
-    for band_index, band_places in enumerate(places):
-        ends = np.searchsorted(band_places, edges)
-        for group in np.flatnonzero(np.diff(ends)):
-            runs[group].append((band_index, ends[group], ends[group + 1]))
     batches = [slice(start, start + cuts.joined) for start in range(0, width, cuts.joined)]
     columns = [np.sort(np.concatenate(tiles.columns[batch])) for batch in batches]
     sides = [
@@ -176,12 +171,12 @@ def _recut(engine: Engine, tiles: Tiles, cuts: Cuts, shelf: Shelf) -> Tiles:
         for batch, joined in zip(batches, columns, strict=True)
     ]
     handles = []
-    for rows, start, group_runs in zip(groups, edges, runs, strict=False):
+    for rows, start, runs in zip(groups, edges, _runs(places, edges, place.dtype), strict=False):
+        group_runs = runs.tolist()
         within = [
             places[band][first:last] - place.dtype.type(start) for band, first, last in group_runs
         ]
-        spans = np.array(group_runs, dtype=place.dtype).reshape(-1, 3)[:, 1:]
-        shared = (tiles.dtype, spans, np.concatenate(within or [place[:0]]))
+        shared = (tiles.dtype, runs[:, 1:], np.concatenate(within or [place[:0]]))
         handles.append(
             [
                 Deferred(
@@ -191,6 +186,22 @@ def _recut(engine: Engine, tiles: Tiles, cuts: Cuts, shelf: Shelf) -> Tiles:
             ]
         )
     return Tiles(tiles.shape, tiles.dtype, groups, columns, handles, (shelf,))
+
+
+def _runs(places: list[np.ndarray], edges: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
+    """For each group, the bands that it meets, with where its run starts and ends in each.
+
+    After a shuffle there can be as many runs as rows, so they are held in arrays.
+    """
+    found = [np.empty((0, 4), dtype)]
+    for band, band_places in enumerate(places):
+        ends = np.searchsorted(band_places, edges)
+        met = np.flatnonzero(np.diff(ends))
+        columns = met, np.full(len(met), band), ends[met], ends[met + 1]
+        found.append(np.stack(columns, axis=1, dtype=dtype))
+    table = np.concatenate(found)
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    return np.split(table[:, 1:], np.searchsorted(table[:, 0], np.arange(1, len(edges) - 1)))
 
 
 def _as_tiles(blocks: RowBlocks) -> Tiles:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +11,12 @@ import dask.array as da
 import numcodecs
 import numpy as np
 import zarr
-from xarray.core.indexing import ImplicitToExplicitIndexingAdapter
+from xarray.backends.zarr import ZarrArrayWrapper
+from xarray.core import indexing
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ZstdCodec
 from zarr.storage import LocalStore
 
+from big_trcm.storage.encoded import EncodedChunks, has_usual_shards
 from big_trcm.storage.record import check_in_sight
 
 _SMALL_CHUNK = 2**18
@@ -32,7 +33,22 @@ def stored_source(values: da.Array) -> Any:
     if layers.keys() != {key, values.name}:
         return None
     source = layers[key].get(key)
-    return source if isinstance(source, zarr.Array | ImplicitToExplicitIndexingAdapter) else None
+    if isinstance(source, indexing.ImplicitToExplicitIndexingAdapter):
+        return _unwrapped(source)
+    return source if isinstance(source, zarr.Array) else None
+
+
+def _unwrapped(source: Any) -> Any:
+    """The Zarr array that xarray opened, if it neither selects nor decodes; else ``source``."""
+    inner = source.array
+    while type(inner) in (indexing.MemoryCachedArray, indexing.CopyOnWriteArray) or (
+        type(inner) is indexing.LazilyIndexedArray
+        and all(isinstance(part, slice) and part == slice(None) for part in inner.key.tuple)
+    ):
+        inner = inner.array
+    # A store may have grown since xarray opened it.
+    is_plain = type(inner) is ZarrArrayWrapper and inner.get_array().shape == source.shape
+    return inner.get_array() if is_plain else source
 
 
 def read_box(source: Any, box: tuple[Any, ...]) -> np.ndarray:
@@ -51,7 +67,9 @@ def read_box(source: Any, box: tuple[Any, ...]) -> np.ndarray:
 
 
 def _box_decoder(array: zarr.Array) -> Callable[[zarr.Array, list[range]], np.ndarray] | None:
-    if array.shards or array.filters or array.dtype.kind not in "iuf" or not array.dtype.isnative:
+    if array.filters or array.dtype.kind not in "iuf" or not array.dtype.isnative:
+        return None
+    if array.shards and not has_usual_shards(array):
         return None
     if array.metadata.zarr_format == 2:
         is_plain = array.metadata.order == "C"
@@ -86,11 +104,10 @@ def _decode_small_chunks(array: Any, spans: list[range]) -> np.ndarray:
     grid = [range(at.start // n, -(-at.stop // n)) for at, n in zip(spans, sizes, strict=True)]
     chunks = np.full((math.prod(map(len, grid)), *sizes), array.fill_value or 0, array.dtype)
     decode = next((codec().decode for codec in _codecs(array)), bytes)
-    folder, key_of = Path(array.store.root, array.path), array.metadata.encode_chunk_key
+    encoded = EncodedChunks(array)
     for position, chunk in zip(itertools.product(*grid), chunks, strict=True):
         try:
-            with open(f"{folder}/{key_of(position)}", "rb", buffering=0) as file:  # noqa: PTH123
-                chunk.data.cast("B")[:] = decode(file.read())  # refuses any other length
+            chunk.data.cast("B")[:] = decode(encoded.read(position))  # refuses any other length
         except FileNotFoundError:
             continue
     interleaved = np.arange(2 * len(sizes)).reshape(2, -1).T.ravel()
@@ -102,24 +119,23 @@ def _decode_small_chunks(array: Any, spans: list[range]) -> np.ndarray:
 def _decode_large_chunks(array: zarr.Array, spans: list[range]) -> np.ndarray:
     """Decode straight into the result."""
     values = np.empty([len(span) for span in spans], array.dtype)
+    encoded = EncodedChunks(array)
     starts = (range(0, len(span), size) for span, size in zip(spans, array.chunks, strict=True))
     for corner in itertools.product(*starts):
         target = values[tuple(map(slice, corner, np.add(corner, array.chunks)))]
         position = np.add(corner, [span.start for span in spans]) // array.chunks
+        frame = encoded.mapped(tuple(position.tolist()))
         if target.shape == array.chunks and target.flags.c_contiguous:
-            _decode_chunk(array, position, target)
+            _decode_chunk(frame, target)
         else:
-            chunk = _decode_chunk(array, position, np.empty(array.chunks, array.dtype))
+            chunk = _decode_chunk(frame, np.empty(array.chunks, array.dtype))
             target[...] = chunk[tuple(map(slice, target.shape))]
     return values
 
 
-def _decode_chunk(array: Any, position: np.ndarray, out: np.ndarray) -> np.ndarray:
-    key = array.metadata.encode_chunk_key(tuple(position.tolist()))
-    with Path(array.store.root, array.path, key).open("rb") as file:
-        encoded = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def _decode_chunk(encoded: memoryview, out: np.ndarray) -> np.ndarray:
     # The decoder would accept a chunk that is too short, and leave the rest of `out` as it was.
-    if _declared_size(encoded[:18]) != out.nbytes:
+    if _declared_size(bytes(encoded[:18])) != out.nbytes:
         raise ValueError("The chunk does not declare the expected size.")
     numcodecs.Zstd().decode(encoded, out)
     return out

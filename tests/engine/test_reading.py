@@ -2,6 +2,7 @@ import dask.array as da
 import numcodecs
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
 import big_trcm as bt
@@ -25,7 +26,8 @@ BOXES = [np.s_[:, :], np.s_[300:600, :250], np.s_[600:, 250:], np.s_[5:9, ::2], 
 )
 def test_boxes_match_whatever_the_encoding(options, tmp_path):
     stored = zarr.create_array(tmp_path, data=VALUES, chunks=(300, 250), **options)
-    assert bool(reading._box_decoder(stored)) == (options in ({}, {"zarr_format": 2}))
+    direct = {}, {"zarr_format": 2}, {"shards": (600, 500)}
+    assert bool(reading._box_decoder(stored)) == (options in direct)
     for box in BOXES:
         np.testing.assert_array_equal(reading.read_box(stored, box), VALUES[box])
 
@@ -74,3 +76,28 @@ def test_only_an_untouched_store_is_read_directly(tmp_path):
         assert reading.stored_source(values) is not None
         for derived in values + 1, values.T, values[1:], values.persist():
             assert reading.stored_source(derived) is None
+
+
+@pytest.mark.parametrize("chunks", [(300, 250), (100, 125)])
+def test_shards_are_decoded_directly_and_a_corrupt_index_is_refused(chunks, tmp_path):
+    stored = zarr.create_array(tmp_path, data=VALUES, chunks=chunks, shards=(600, 250))
+    whole = reading._box_decoder(stored)(stored, [range(700), range(500)])
+    np.testing.assert_array_equal(whole, VALUES)
+    stored[:300, :250] = 0  # Zarr leaves these chunks out of their shard.
+    np.testing.assert_array_equal(reading.read_box(stored, np.s_[:, :]), stored[...])
+    shard = bytearray((tmp_path / "c/0/1").read_bytes())
+    shard[-20] ^= 1
+    (tmp_path / "c/0/1").write_bytes(shard)
+    with pytest.raises(ValueError, match="checksum"):
+        reading.read_box(stored, np.s_[:, :])
+
+
+def test_a_store_that_xarray_opened_is_read_directly_unless_it_is_decoded_or_cut(tmp_path):
+    x = xr.DataArray(VALUES, dims=("a", "b"))
+    encoding = {"packed": {"scale_factor": 2.0}}
+    xr.Dataset({"plain": x, "packed": x}).to_zarr(tmp_path, encoding=encoding, consolidated=False)
+    opened = xr.open_zarr(tmp_path, consolidated=False, chunks=None)
+    for array, direct in (opened.plain, True), (opened.packed, False), (opened.plain[::-1], False):
+        source = reading.stored_source(array.chunk().data)
+        assert isinstance(source, zarr.Array) == direct
+        np.testing.assert_array_equal(reading.read_box(source, np.s_[:, :]), array)
