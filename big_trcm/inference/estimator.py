@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from big_trcm.inference.design import Design
+from big_trcm.inference.outliers import damped
 
 REASONS = ("", "too few observations", "infinite values", "not estimable", "no residual variance")
 _TOO_FEW, _INFINITE, _NOT_ESTIMABLE, _NO_VARIANCE = range(1, 5)
@@ -35,6 +36,8 @@ class Estimator:
     #: The weight of each squared score in a row's share of the noise that columns have in common.
     emphasis: np.ndarray
     whitening: scipy.sparse.csr_array | None = None
+    #: Whether outlying cells are damped.
+    robust: bool = False
 
     @classmethod
     def ordinary(cls, design: Design, unit: float) -> "Estimator":
@@ -72,6 +75,13 @@ def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
     else:
         energy = squares.sum(axis=1)
     found["variance"] = energy / np.maximum(found["df"], 1)
+    if model.robust:
+        shares = np.r_[np.ones(n_terms), model.shrinkage]
+        innovations = rows - (coordinates * shares) @ model.maps.T
+        precisions, n_gaps = 1 - model.maps**2 @ shares, model.design.df - found["df"]
+        pulls, factors = damped(innovations, precisions, found["variance"], n_gaps)
+        found["contrast"] += pulls @ model.design.direction / model.mean_precision
+        found["variance"] *= factors
     rounding = max(float(np.finfo(block.dtype).eps), 1e-14) ** 2 * total
     found["reason"][(found["reason"] == 0) & (energy <= rounding)] = _NO_VARIANCE
     if model.offsets.any():  # They would lend variance to a row that has none of its own.

@@ -17,6 +17,10 @@ from big_trcm.inference.variances import VariancePrior
 _MOST_VECTORS = 128
 # A row's prediction leans on similar rows, and must not take on their effects.
 _MOST_MEAN_LEVERAGE = 0.1
+DEBUG=0
+_FEWEST_ROBUST_DF = 15
+_WORTH_DAMPING = 0.99
+_ROBUST_EFFICIENCY = 0.9
 _ROUNDS = 3
 _STEPS_IN_ROUND = 3
 
@@ -52,7 +56,20 @@ def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned
             noise = np.random.default_rng(seed).standard_normal(gaps.sum())
             rows[gaps] += noise * np.sqrt(found["variance"])[np.nonzero(gaps)[0]]
         learned = _learn(rows, ordinary, seed)
-    return learned
+    return _robust_if_better(sample, learned)
+
+
+def _robust_if_better(sample: np.ndarray, learned: Learned) -> Learned:
+    """Damp outliers if the residuals say that it pays. Under skewed noise that would change what
+    a one-sample test is about."""
+    design, robust = learned.model.design, replace(learned.model, robust=True)
+    if not design.is_comparison or design.df < _FEWEST_ROBUST_DF:
+        return learned
+    plain, damped = (summarize(sample, model)["variance"] for model in (learned.model, robust))
+    if DEBUG: print(np.mean(damped / (plain + 1e-300)))
+    if np.mean(damped / (plain + 1e-300)) > _WORTH_DAMPING:
+        return learned
+    return replace(learned, model=robust, efficiency=_ROBUST_EFFICIENCY * learned.efficiency)
 
 
 def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:

@@ -1,0 +1,22 @@
+"""Damping outlying cells, by one Newton step of an M-estimator from least squares."""
+
+import numpy as np
+
+#: In standard deviations. At this width the step costs Gaussian noise about 2% in variance.
+_WIDTH = 2.5
+
+
+def damped(
+    innovations: np.ndarray, precisions: np.ndarray, variances: np.ndarray, n_gaps: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's pull on the fit, and the factor by which the step changes its row's variance.
+
+    ``innovations`` are the residuals times their precision matrix, and are zero at gaps.
+    ``precisions`` is that matrix's diagonal, and ``variances`` are those of the whitened rows.
+    """
+    squares = innovations**2 / np.maximum(precisions, 1e-9)
+    weights = 1 / (1 + squares / (_WIDTH**2 * variances[:, None] + 1e-300))
+    roots = np.sqrt(weights)
+    slopes = (np.vecdot(weights, roots) - n_gaps) / np.maximum(squares.shape[1] - n_gaps, 1)
+    factors = np.vecdot(squares, weights) / (squares.sum(axis=1) + 1e-300) / slopes**2
+    return innovations * roots / slopes[:, None], factors
