@@ -28,10 +28,12 @@ from .inference.decorrelation import decorrelate as decorrelate
 from .inference.decorrelation import eta as eta
 from .inference.diagnosis import NullCheck as NullCheck
 from .inference.diagnosis import null_check as null_check
+from .inference.events import event_design as event_design
 from .inference.fdr import q_values as q_values
 from .inference.identity import IdentityTest as IdentityTest
 from .inference.identity import identity_test as identity_test
 from .inference.row_tests import row_tests as row_tests
+from .inference.table import RowTests as RowTests
 from .linalg.block_diagonal import BlockDiagonal as BlockDiagonal
 from .linalg.operators import Covariance as Covariance
 from .linalg.operators import Dense as Dense
@@ -46,6 +48,8 @@ from .models.array_normal.model import ArrayNormal as ArrayNormal
 from .models.array_normal.model import ArrayPosterior as ArrayPosterior
 from .models.fit_trcm import fit_trcm as fit_trcm
 from .models.trcm import TRCM as TRCM
+from .planning.plan import Plan as Plan
+from .planning.plan import plan as plan
 from .regression.lars import dglars_path as dglars_path
 from .regression.lars import lars_path as lars_path
 from .regression.ridge import RidgePath as RidgePath

@@ -66,6 +66,26 @@ def load(location: Location, *, storage_options: StorageOptions = None) -> Any:
     """Load what a result's ``save`` wrote. Arrays that were lazy are lazy again.
 
     Nothing is unpickled or evaluated. An unfinished or damaged store is an error.
+
+    Parameters
+    ----------
+    location : path or URL
+        The store.
+    storage_options : mapping, optional
+        Passed to the fsspec file system of a URL.
+
+    Returns
+    -------
+    The result, or the `Ratings`, that was saved.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> from big_trcm import svd
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     svd([[3, 0], [0, 4]], rank=2).save(f"{folder}/svd.zarr")
+    ...     print(load(f"{folder}/svd.zarr").s)
+    [4. 3.]
     """
     if holds_ratings(resolve(location), storage_options):
         return read_ratings(location, storage_options=storage_options)

@@ -17,8 +17,8 @@ from big_trcm.inference.design import Design, column_coordinates, read_design
 from big_trcm.inference.fdr import RULES, q_values
 from big_trcm.inference.permutation import relabelled
 from big_trcm.inference.row_tests import PENALTY, check_choice, check_count, run_tests
-from big_trcm.inference.series import Timing, read_timing
 from big_trcm.inference.testing import Sample
+from big_trcm.inference.timing import Timing, read_timing
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def null_check(
     """Refit `row_tests` on made-up contrasts, and report how often it finds anything at ``level``.
 
     Each contrast is the real one with its samples permuted, its signs flipped for a one-sample
-    test, or shifted within runs for a time series. The real design stays in the model, so true
+    test, or shifted and stretched in time for a series. The real design stays in the model, so true
     effects are not counted. The other arguments are those of `row_tests`.
 
     Returns
@@ -124,9 +124,22 @@ def null_check(
 
 def _made_up(design: Design, timing: Timing | None, rng: np.random.Generator) -> Design:
     for _ in range(100):
-        tested = relabelled(design.direction, design, rng)
-        for at in [] if timing is None else timing.members:
-            tested[at] = np.roll(design.direction[at], rng.integers(len(at)))
+        if timing is None:
+            tested = relabelled(design.direction, design, rng)
+        else:
+            tested = _retimed(design.direction, timing, rng)
         if np.linalg.norm(design.residuals(tested)) > 0.1:
             return Design.of(design.basis, tested, "a relabelling")
     raise ValueError("Every relabelling repeats the design. The check needs more samples.")
+
+
+def _retimed(direction: np.ndarray, timing: Timing, rng: np.random.Generator) -> np.ndarray:
+    """Shifted and stretched alike in all runs. Mere shifts of regular blocks would all be the
+    same one or two contrasts."""
+    retimed, shift, speed = np.empty(len(direction)), rng.random(), 1.5 ** rng.uniform(-1, 1)
+    for at in timing.members:
+        moments = timing.moments[at]
+        length = np.ptp(moments) + 1
+        wanted = speed * moments + shift * length
+        retimed[at] = np.interp(wanted, moments, direction[at], period=length)
+    return retimed

@@ -8,6 +8,7 @@ import scipy.sparse
 
 from big_trcm.inference.design import Design
 from big_trcm.inference.outliers import damped
+from big_trcm.inference.spectrum import Spectrum
 
 REASONS = ("", "too few observations", "infinite values", "not estimable", "no residual variance")
 _TOO_FEW, _INFINITE, _NOT_ESTIMABLE, _NO_VARIANCE = range(1, 5)
@@ -24,7 +25,7 @@ class Estimator:
 
     The residuals' precision is ``I - vectors @ diag(shrinkage) @ vectors.T``, and the noise along
     the contrast is predicted as ``row @ vectors @ slopes``. For a time series, ``whitening`` acts
-    first, the design is the whitened one, and the variance is the energy along ``vectors``.
+    first, the design is the whitened one, and the variance comes from ``spectrum``.
     """
 
     design: Design
@@ -38,6 +39,7 @@ class Estimator:
     whitening: scipy.sparse.csr_array | None = None
     #: Whether outlying cells are damped.
     robust: bool = False
+    spectrum: Spectrum | None = None
 
     @classmethod
     def ordinary(cls, design: Design, unit: float) -> "Estimator":
@@ -55,6 +57,21 @@ class Estimator:
         """From those coordinates to the contrast."""
         return np.r_[np.zeros(self.design.nuisance.shape[1]), 1, -self.slopes]
 
+    @cached_property
+    def root(self) -> np.ndarray:
+        """L, where the residuals' precision is I − LLᵀ, or has the whitening's in place of I."""
+        root = self.maps * np.sqrt(np.r_[np.ones(self.design.basis.shape[1]), self.shrinkage])
+        return root[:, root.any(axis=0)]
+
+    def innovations(self, rows: np.ndarray) -> np.ndarray:
+        """The rows times the residuals' precision, without whitening."""
+        return rows - (rows @ self.root) @ self.root.T
+
+    @property
+    def precisions(self) -> np.ndarray:
+        """The diagonal of that precision."""
+        return 1 - np.vecdot(self.root, self.root)
+
     @property
     def mean_precision(self) -> float:
         return float(1 - self.shrinkage.sum() / self.design.df)
@@ -67,19 +84,17 @@ def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
     coordinates, total = rows @ model.maps, np.vecdot(rows, rows)
     squares = coordinates[:, n_terms:] ** 2
     found["contrast"], found["shared"] = coordinates @ model.weights, squares @ model.emphasis
-    if model.whitening is None:
+    if model.spectrum is None:
         energy = total - np.vecdot(coordinates[:, :n_terms], coordinates[:, :n_terms])
         cancelled = energy < 1e-3 * total
         energy[cancelled] = np.square(model.design.residuals(rows[cancelled])).sum(axis=1)
         energy -= squares @ model.shrinkage
     else:
-        energy = squares.sum(axis=1)
+        energy = model.spectrum.energy(rows, coordinates)
     found["variance"] = energy / np.maximum(found["df"], 1)
     if model.robust:
-        shares = np.r_[np.ones(n_terms), model.shrinkage]
-        innovations = rows - (coordinates * shares) @ model.maps.T
-        precisions, n_gaps = 1 - model.maps**2 @ shares, model.design.df - found["df"]
-        pulls, factors = damped(innovations, precisions, found["variance"], n_gaps)
+        innovations, n_gaps = model.innovations(rows), model.design.df - found["df"]
+        pulls, factors = damped(innovations, model.precisions, found["variance"], n_gaps)
         found["contrast"] += pulls @ model.design.direction / model.mean_precision
         found["variance"] *= factors
     rounding = max(float(np.finfo(block.dtype).eps), 1e-14) ** 2 * total
@@ -123,8 +138,7 @@ def _fill(rows: np.ndarray, found: np.ndarray, model: Estimator) -> tuple[np.nda
     """
     each, gaps = np.arange(len(rows))[:, None], np.nonzero(np.isnan(rows))[1].reshape(len(rows), -1)
     rows[each, gaps] = np.nanmean(rows, axis=1, keepdims=True)
-    low = model.maps * np.sqrt(np.r_[np.ones(model.design.basis.shape[1]), model.shrinkage])
-    low = low[:, low.any(axis=0)]
+    low = model.root
     banded = None if model.whitening is None else model.whitening.T @ model.whitening
     pull = (rows if banded is None else rows @ banded) - (rows @ low) @ low.T
     sides, local = np.stack([pull[each, gaps], (model.maps @ model.weights)[gaps]], 2), low[gaps]

@@ -11,16 +11,17 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 
 from big_trcm.inference.estimator import Estimator, completed, summarize
-from big_trcm.inference.null import fit_null, redundancy
+from big_trcm.inference.null import Belief, fit_null, redundancy
+from big_trcm.inference.tails import excess_tail
 from big_trcm.inference.variances import VariancePrior
 
 _MOST_VECTORS = 128
 # A row's prediction leans on similar rows, and must not take on their effects.
 _MOST_MEAN_LEVERAGE = 0.1
-DEBUG=0
 _FEWEST_ROBUST_DF = 15
 _WORTH_DAMPING = 0.99
-_ROBUST_EFFICIENCY = 0.9
+_TRIAL_CELLS = 2**16
+_HEADROOM = 1.1
 _ROUNDS = 3
 _STEPS_IN_ROUND = 3
 
@@ -30,19 +31,16 @@ class Learned:
     """A model, and what the empirical null needs to know about it."""
 
     model: Estimator
-    #: How many rows are worth one independent row.
-    redundancy: float = 1.0
     #: The share of their degrees of freedom that the rows' variances are worth.
     efficiency: float = 1.0
-    #: If the theoretical null is credible, the share of null rows with which it must fit.
-    least_null_share: float | None = None
+    belief: Belief = field(default_factory=Belief)
     #: What takes each sampled row out of its own prediction: a shift, and a factor for variances.
     shifts: np.ndarray = field(default_factory=lambda: np.zeros(1))
     factors: np.ndarray = field(default_factory=lambda: np.ones(1))
     #: From the variance of a row's whitened residuals to that of its contrast, in theory.
     to_contrast: float = 1.0
-    #: How far the null's log scale strays from theory, from one random contrast to the next.
-    doubt: float = 0.0
+    #: What the noise's own tails add to the reciprocal of the degrees of freedom.
+    tail: float = 0.0
 
 
 def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
@@ -56,20 +54,19 @@ def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned
             noise = np.random.default_rng(seed).standard_normal(gaps.sum())
             rows[gaps] += noise * np.sqrt(found["variance"])[np.nonzero(gaps)[0]]
         learned = _learn(rows, ordinary, seed)
-    return _robust_if_better(sample, learned)
+    model = _robust_if_better(sample, learned.model)
+    tail = excess_tail(completed(sample, model)[0], model, learned.belief.redundancy, seed)
+    return replace(learned, model=model, tail=tail)
 
 
-def _robust_if_better(sample: np.ndarray, learned: Learned) -> Learned:
+def _robust_if_better(sample: np.ndarray, model: Estimator) -> Estimator:
     """Damp outliers if the residuals say that it pays. Under skewed noise that would change what
     a one-sample test is about."""
-    design, robust = learned.model.design, replace(learned.model, robust=True)
-    if not design.is_comparison or design.df < _FEWEST_ROBUST_DF:
-        return learned
-    plain, damped = (summarize(sample, model)["variance"] for model in (learned.model, robust))
-    if DEBUG: print(np.mean(damped / (plain + 1e-300)))
-    if np.mean(damped / (plain + 1e-300)) > _WORTH_DAMPING:
-        return learned
-    return replace(learned, model=robust, efficiency=_ROBUST_EFFICIENCY * learned.efficiency)
+    if not model.design.is_comparison or model.design.df < _FEWEST_ROBUST_DF:
+        return model
+    robust, few = replace(model, robust=True), sample[:: max(sample.size // _TRIAL_CELLS, 1)]
+    plain, damped = (summarize(few, each)["variance"] for each in (model, robust))
+    return robust if np.mean(damped / (plain + 1e-300)) < _WORTH_DAMPING else model
 
 
 def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
@@ -90,7 +87,7 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     width = vectors.shape[1]
     if not design.is_comparison:
         # A factor that lines up with the mean better than chance allows is the signal itself.
-        signal = np.flatnonzero(np.abs(contrasts @ scores) * np.sqrt(df) > 4 * levels[:width])
+        signal = np.flatnonzero(np.abs(contrasts @ scores) * np.sqrt(df) > 2 * levels[:width])
         shrinkage[signal] = trust[signal] = 0
     kept = levels * (1 - shrinkage)
     gains = trust[:width] / levels[:width]
@@ -123,8 +120,13 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
         mean = constant * (constant @ noise)
         predicted += _null_mode((contrasts - predicted + mean) * spreads) / spreads - mean
     total_df = df + VariancePrior.of(variances, np.full(n_rows, df)).df
+    belief = Belief(overlap, doubt)
+    if not design.is_comparison:
+        # What exceeds the noisiest residual direction is taken for signal.
+        ceiling = _HEADROOM * np.sqrt(levels[0] * df / kept.sum() / to_contrast)
+        belief = replace(belief, one_sided=True, ceiling=ceiling)
     for _ in range(_ROUNDS):
-        mixture = fit_null((contrasts - predicted) / errors, total_df, overlap, doubt)
+        mixture = fit_null((contrasts - predicted) / errors, total_df, belief)
         for _ in range(_STEPS_IN_ROUND):
             noise = predicted + errors * mixture.posterior((contrasts - predicted) / errors)[1]
             predicted = predict(noise)
@@ -132,13 +134,11 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     in_sample = scores @ slopes + intercept / spreads
     return Learned(
         replace(model, offsets=offsets + intercept * design.direction, slopes=slopes),
-        overlap,
         min(1.0, kept.sum() ** 2 / (kept @ kept) * (1 / df + 1 / n_rows)),
-        (0.7 if design.is_comparison else 0.2) if unevenness <= chance else None,
+        replace(belief, trusted=bool(unevenness <= chance)),
         (in_sample - predicted) * spreads,
         1 / (1 - leverages),
         to_contrast,
-        doubt,
     )
 
 
@@ -179,7 +179,8 @@ def _best_shrinkage(levels: np.ndarray, df: int, n_rows: float) -> tuple[np.ndar
     choices = np.r_[factors, ridges * (ranks < _MOST_VECTORS)]
     trusts = np.r_[factors > 0, choices[len(factors) :]]
     used = trusts.sum(axis=1)
-    errors = (1 - choices) ** 2 @ levels / ((1 - choices.sum(axis=1) / df) * (1 - used / n_rows)) ** 2
+    unused = (1 - choices.sum(axis=1) / df) * (1 - used / n_rows)
+    errors = (1 - choices) ** 2 @ levels / unused**2
     errors[used > _MOST_MEAN_LEVERAGE * n_rows] = np.inf
     return choices[errors.argmin()], trusts[errors.argmin()]
 

@@ -24,13 +24,13 @@ _LEAST_DOUBT = 0.004
 #: theory no longer says how wide the null is.
 _NEAR_COSTS = np.r_[0, np.full(2 * len(_STEPS), 15.0), 0]
 _WIDE_COSTS = np.r_[0, 250 / _SHIFTS[1:] ** 2, 0]
-_RED = 2.0
 #: No histogram is worth more independent rows, since small faults of the model would then decide.
 _MOST_EVIDENCE = 3000
 #: The prior density of a log scale above the theoretical one; near theory the mass is one.
 _WIDE_DENSITY = 0.6
 #: The loss of log likelihood at which a trusted theoretical null is given up.
 _AGAINST_THEORY = 4.0
+_LEAST_NULL_SHARE = 0.7
 _N_PROBES = 128
 _SIGNIFICANT = 15.0
 
@@ -55,35 +55,44 @@ class Mixture:
         return np.interp(at, grid, shares[:, 0]), self.scale * np.interp(at, grid, noise)
 
 
-def fit_null(
-    statistics: np.ndarray,
-    df: float,
-    redundancy: float,
-    doubt: float,
-    least_null_share: float | None = None,
-) -> Mixture:
-    """The mixture at the posterior mean of its scale.
+@dataclass(frozen=True)
+class Belief:
+    """What is known of the null before the statistics are seen."""
 
-    ``redundancy`` rows are worth one independent row. Unless the contrast lines up with the noise,
-    the log scale is zero give or take ``doubt``. Given a share, the theoretical null stands if it
-    fits with that many null rows.
-    """
-    evidence = min(len(statistics) / redundancy, _MOST_EVIDENCE)
-    widest = np.log(1.5 * max(np.quantile(np.abs(statistics), 0.6) / ndtri(0.8), 1))
-    near = max(doubt, _LEAST_DOUBT) * np.linspace(-4, 4, 9)
+    #: How many rows are worth one independent row.
+    redundancy: float = 1.0
+    #: The spread of the log scale about zero, unless the contrast lines up with the noise.
+    doubt: float = 0.0
+    #: Whether the theoretical null stands for as long as it fits.
+    trusted: bool = False
+    #: Whether effects of one sign may fill most rows, as in a one-sample test.
+    one_sided: bool = False
+    #: The largest scale that the null may have.
+    ceiling: float = np.inf
+
+
+def fit_null(statistics: np.ndarray, df: float, belief: Belief) -> Mixture:
+    """The mixture at the posterior mean of its scale."""
+    evidence = min(len(statistics) / belief.redundancy, _MOST_EVIDENCE)
+    # Effects of one sign cannot imitate a wide null, so they may be free.
+    charged = np.r_[_SHIFTS * statistics.clip(-5, 5).sum() <= 0, 0] if belief.one_sided else 1
+    near_costs, wide_costs = charged * _NEAR_COSTS, charged * _WIDE_COSTS
+    spread = np.quantile(np.abs(statistics), 0.6) / ndtri(0.8)
+    widest = np.log(max(min(1.5 * spread, belief.ceiling), 1.2))
+    near = max(belief.doubt, _LEAST_DOUBT) * np.linspace(-4, 4, 9)
     wide = np.arange(max(widest - 2.5, 0), widest + _SCALE_STEP, _SCALE_STEP)
     # The last mixture has the theoretical scale, and no costs.
     logs = np.r_[near, wide, 0]
-    costs = np.repeat([_NEAR_COSTS, _WIDE_COSTS, 0 * _WIDE_COSTS], [len(near), len(wide), 1], 0)
+    costs = np.repeat([near_costs, wide_costs, 0 * wide_costs], [len(near), len(wide), 1], 0)
     weights, likelihoods = _best_mixtures(statistics, df, np.exp(logs), costs / evidence)
-    if least_null_share is not None:
+    if belief.trusted:
         loss = evidence * (likelihoods.max() - likelihoods[-1])
-        if loss <= _AGAINST_THEORY and weights[-1, 0] >= least_null_share:
+        if loss <= _AGAINST_THEORY and weights[-1, 0] >= _LEAST_NULL_SHARE:
             return Mixture(1.0, weights[-1], df)
 
     fits = evidence * likelihoods - np.vecdot(costs, weights)
     # Whether theory holds is judged at equal costs.
-    strict = evidence * likelihoods - weights @ _WIDE_COSTS
+    strict = evidence * likelihoods - weights @ wide_costs
     fits[: len(near)] += strict[: len(near)].max() - fits[: len(near)].max()
     near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
     grid = np.r_[near_grid, wide_grid]
@@ -132,7 +141,8 @@ def _densities(at: np.ndarray, df: float) -> np.ndarray:
 def redundancy(scores: np.ndarray) -> float:
     """How many rows are worth one independent row, from their uncorrelated residual scores.
 
-    Whitening fixes the sum of the rows' squared correlations, so fourth powers are used.
+    Whitening fixes the sum of the rows' squared correlations, so fourth powers are used. They are
+    doubled, since a decaying correlation has about twice as much in its squares.
     """
     n_rows, width = scores.shape
     if width < 2:
@@ -144,7 +154,7 @@ def redundancy(scores: np.ndarray) -> float:
     # The Gegenbauer polynomial of degree 4, whose mean is zero between unrelated rows.
     linear, constant = 6 / (width + 4), 3 / ((width + 4) * (width + 2))
     total = np.vecdot(squares, squares).mean() - linear * squares.sum(axis=1).mean()
-    return 1 + _RED * max(0, float(total + n_rows * constant) / (1 - linear + constant) - 1)
+    return 1 + 2 * max(0, float(total + n_rows * constant) / (1 - linear + constant) - 1)
 
 
 def reshaped_variances(

@@ -7,7 +7,7 @@ _WIDTH = 2.5
 
 
 def damped(
-    innovations: np.ndarray, precisions: np.ndarray, variances: np.ndarray, n_gaps: np.ndarray
+    innovations: np.ndarray, precisions: np.ndarray, variances: np.ndarray, n_gaps: np.ndarray | int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's pull on the fit, and the factor by which the step changes its row's variance.
 

@@ -11,15 +11,18 @@ import pandas as pd
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
+from big_trcm.inference.costs import row_tests_costs
 from big_trcm.inference.design import Design, column_coordinates, read_design
 from big_trcm.inference.estimator import REASONS, Estimator
 from big_trcm.inference.fdr import RULES, q_values
 from big_trcm.inference.permutation import permutation_q_values
-from big_trcm.inference.series import Timing, read_timing
 from big_trcm.inference.sphered import centrally_matched, sphered_blocks
+from big_trcm.inference.table import RowTests
 from big_trcm.inference.testing import Sample, Tests, gls_tests, ordinary_tests
+from big_trcm.inference.timing import Timing, read_timing
 
 PENALTY = 0.15
 
@@ -90,7 +93,7 @@ def row_tests(
     pandas.DataFrame
         ``effect``, ``std_error``, ``statistic``, ``p_value``, ``q_value``, ``df`` and ``flag`` for
         each row. A row that cannot be tested has NaN, and the reason as its ``flag``. ``attrs``
-        records what was done.
+        records what was done, and ``plot()`` shows the null histogram and the FDR curve.
 
     Notes
     -----
@@ -117,6 +120,9 @@ def row_tests(
         raise ValueError("Time points cannot be permuted, as they are correlated. Use fdr='bh'.")
 
     with Engine(memory, scratch, progress) as engine:
+        admit(
+            engine, row_tests_costs, data, layout, method, timing is not None, fdr == "permutation"
+        )
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         sample = Sample.of(engine, blocks, seed, small=method != "gls" or timing is not None)
         tests, blocks = run_tests(engine, blocks, sample, plan, timing, method, null, penalty, seed)
@@ -168,6 +174,6 @@ def _table(tests: Tests, p: np.ndarray, q: np.ndarray, labels: pd.Index) -> pd.D
     found = tests.effect, tests.std_error, tests.statistic, p, q, tests.df
     for column, tested in zip(values, found, strict=True):
         column[tests.reason == 0] = tested
-    table = pd.DataFrame(values.T, labels, names, copy=False)
+    table = RowTests(values.T, labels, names, copy=False)
     table["flag"] = pd.Categorical.from_codes(tests.reason, REASONS)
     return table

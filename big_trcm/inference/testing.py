@@ -1,6 +1,6 @@
 """The passes of a test: sample the rows, learn from them, summarize every row, fit the null."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from big_trcm.inference.design import Design
 from big_trcm.inference.estimator import SUMMARY, Estimator, summarize
 from big_trcm.inference.learning import Learned, learn_columns
 from big_trcm.inference.null import fit_null, reshaped_variances
-from big_trcm.inference.series import Timing, learn_series
+from big_trcm.inference.series import learn_series
+from big_trcm.inference.timing import Timing
 from big_trcm.inference.variances import VariancePrior
 from big_trcm.linalg.noise import normal_at
 
 FEWEST_ROWS = 50
+SAMPLING_COPIES, TESTING_BYTES = 4, 48
 # The sample's size depends on the data's shape alone, so that `memory` changes no result.
 _SAMPLE_ROWS, _SAMPLE_CELLS, _SERIES_CELLS = 20_000, 2**22, 2**19
 
@@ -52,11 +54,9 @@ class Sample:
     @classmethod
     def of(cls, engine: Engine, blocks: RowBlocks, seed: int, *, small: bool = False) -> "Sample":
         """A random choice among the rows that vary, so that a mask does not use it up."""
-        n_rows, width = blocks.shape
-        cells = _SERIES_CELLS if small else _SAMPLE_CELLS
-        count = min(_SAMPLE_ROWS, max(cells // width, 2 * FEWEST_ROWS), n_rows)
+        count, width = sample_size(blocks.shape, small), blocks.shape[1]
         tasks = [(*task, count, seed) for task in zip(blocks.handles, blocks.rows, strict=True)]
-        peak_bytes = 4 * blocks.dtype.itemsize * (blocks.block_cells + count * width)
+        peak_bytes = SAMPLING_COPIES * blocks.dtype.itemsize * (blocks.block_cells + count * width)
         rows, values, *_ = engine.reduce(
             _draw, tasks, _merge, label="sampling rows", peak_bytes=peak_bytes
         )
@@ -65,6 +65,11 @@ class Sample:
         sizes = sizes[np.isfinite(sizes)]
         unit = 2.0 ** int(np.frexp(np.median(sizes))[1] - 1) if len(sizes) else 1.0
         return cls(rows[order], values[order], unit)
+
+
+def sample_size(shape: tuple[int, int], small: bool) -> int:
+    cells = _SERIES_CELLS if small else _SAMPLE_CELLS
+    return min(_SAMPLE_ROWS, max(cells // shape[1], 2 * FEWEST_ROWS), shape[0])
 
 
 Drawn = tuple[np.ndarray, np.ndarray, np.ndarray, int]
@@ -89,7 +94,7 @@ def _merge(first: Drawn, second: Drawn) -> Drawn:
 
 def summaries(engine: Engine, blocks: RowBlocks, model: Estimator) -> np.ndarray:
     found = np.empty(blocks.shape[0], SUMMARY)
-    cell_bytes = 48 + 3 * model.maps.nbytes // blocks.block_cells
+    cell_bytes = TESTING_BYTES + 3 * model.maps.nbytes // blocks.block_cells
     for rows, part in blocks.map(engine, summarize, model, label="testing", cell_bytes=cell_bytes):
         found[rows] = part
     return found
@@ -116,6 +121,8 @@ def gls_tests(
     ordinary = Estimator.ordinary(design, sample.unit)
     usable = summarize(sample.values, ordinary)["reason"] == 0
     values, notes = sample.values[usable], dict[str, Any]()
+    # A series' own spectrum sets its null. Widening that would swallow a widespread response.
+    empirical = empirical and timing is None
     if empirical and len(values) < FEWEST_ROWS:
         empirical = False
         notes["note"] = (
@@ -134,8 +141,10 @@ def gls_tests(
     reason, found = found["reason"].copy(), found[found["reason"] == 0]
 
     df = np.maximum(found["df"] * learned.efficiency, 1)
-    prior = VariancePrior.of(found["variance"], df)
+    # A time series has pooled its variances already.
+    prior = VariancePrior.of(found["variance"], df) if timing is None else VariancePrior()
     moderated, df = prior.moderate(found["variance"], df), df + prior.df
+    df = df / (1 + learned.tail * df)
     variances = theory = moderated * found["inflation"]
     if empirical:
         variances, doubt = _null_variances(found, moderated, float(np.median(df)), learned)
@@ -152,12 +161,14 @@ def _null_variances(
 ) -> tuple[np.ndarray, float]:
     """The contrasts' null variances, and the posterior variance of their common log scale."""
     contrasts, base = found["contrast"], moderated * found["inflation"]
-    belief = df, learned.redundancy, learned.doubt
-    null = fit_null(contrasts / np.sqrt(base), *belief, learned.least_null_share)
-    if null.scale > 1.2 and learned.model.whitening is None:
+    belief, comparison = learned.belief, learned.model.design.is_comparison
+    if belief.trusted and not comparison:
+        return base, 0.0  # Noise that is common to all samples cannot be told from a mean.
+    null = fit_null(contrasts / np.sqrt(base), df, belief)
+    if null.scale > 1.2 and comparison:
         others = np.column_stack([moderated, np.ones(len(base)), found["shared"]])
-        reshaped = reshaped_variances(contrasts, base, others, null, learned.redundancy)
+        reshaped = reshaped_variances(contrasts, base, others, null, belief.redundancy)
         if reshaped is not None:
             base *= reshaped / base / np.median(reshaped / base)
-            null = fit_null(contrasts / np.sqrt(base), *belief)
+            null = fit_null(contrasts / np.sqrt(base), df, replace(belief, trusted=False))
     return null.scale**2 * base, null.variance

@@ -1,0 +1,77 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.stats
+import xarray as xr
+from numpy.testing import assert_allclose
+
+import big_trcm as bt
+
+EVENTS = pd.DataFrame(
+    {"onset": [-3, 20.3, 61], "duration": [9, 30, 2.5], "trial_type": ["a", "None", "a"]}
+)
+
+
+def study(*runs):
+    volume = np.tile(np.arange(50), len(runs))
+    along = {"run": np.repeat(runs, 50), "volume": volume, "seconds": 2.0 * volume}
+    coords = {name: ("time", values) for name, values in along.items()}
+    values = np.random.default_rng(0).normal(size=(60, len(volume)))
+    return xr.DataArray(values, coords | {"time": np.arange(len(volume))}, ("voxel", "time"))
+
+
+def response(seconds):
+    return (6 * scipy.stats.gamma.pdf(seconds, 6) - scipy.stats.gamma.pdf(seconds, 16)) / 5
+
+
+def test_blocks_and_impulses_are_convolved_with_the_canonical_response():
+    x = study(0)
+    seconds, moments = x.seconds.to_numpy() + 0.5, 20.3 + (np.arange(3000) + 0.5) / 100
+    events = EVENTS.assign(duration=[0, 30, 0], modulation=[2, 1, -1])
+    design = bt.event_design(events, x, slice_time=0.5)
+    assert list(design) == ["None", "a", "constant 0"]
+    assert_allclose(design["None"], response(seconds[:, None] - moments).sum(1) / 100, atol=1e-6)
+    assert_allclose(design.a, 2 * response(seconds + 3) - response(seconds - 61), atol=1e-8)
+
+
+def test_nilearns_design_matrix_is_accepted_and_agrees():
+    first_level = pytest.importorskip("nilearn.glm.first_level")
+    x = study(0)
+    theirs = first_level.make_first_level_design_matrix(x.seconds.values, EVENTS, "spm", None)
+    ours = bt.event_design(EVENTS, x)
+    assert_allclose(ours, theirs, atol=0.03)
+    tables = [bt.row_tests(x, design=each, contrast="a - None") for each in (ours, theirs)]
+    assert_allclose(tables[0].statistic, tables[1].statistic, atol=0.25)
+
+
+def test_files_lists_and_a_run_column_agree_and_follow_a_selection(tmp_path):
+    x, tables = study("x", "y"), [EVENTS, EVENTS.assign(onset=EVENTS.onset + 5)]
+    for number, table in zip((2, 10), tables, strict=True):
+        table.to_csv(tmp_path / f"run-{number}_events.tsv", sep="\t", index=False)
+    expected = bt.event_design(tables, x)
+    assert_allclose(expected.a[50:], bt.event_design(tables[1], study(0)).a)
+    pd.testing.assert_frame_equal(bt.event_design(tmp_path / "*.tsv", x), expected)
+    joined = pd.concat([tables[1].assign(run="y"), tables[0].assign(run="x")])
+    pd.testing.assert_frame_equal(bt.event_design(joined, x[:, ::3]), expected[::3])
+    assert not bt.event_design([EVENTS, EVENTS[:0]], x).a[50:].any()
+
+
+@pytest.mark.parametrize(
+    ("events", "message"),
+    [
+        (EVENTS, "1 tables, but the data has 2 runs"),
+        (EVENTS.assign(run=[1, 1, 2]), r"nothing for the runs \[0\]"),
+        ([EVENTS.drop(columns="duration")] * 2, "lack the columns.*duration"),
+        ([EVENTS, EVENTS.assign(duration=[1, np.nan, 1])], "Run 1 has the event.*20.3"),
+        ([EVENTS, EVENTS.assign(duration=-1)], "duration of 0 or more"),
+        ([EVENTS, EVENTS.assign(onset=[120, 150, 180])], "from the start of each run"),
+    ],
+)
+def test_bad_events_name_their_cause(events, message):
+    with pytest.raises(ValueError, match=message):
+        bt.event_design(events, study(0, 1))
+
+
+def test_data_without_times_is_refused():
+    with pytest.raises(ValueError, match="tr="):
+        bt.event_design(EVENTS, study(0).drop_vars("seconds"))
