@@ -12,7 +12,9 @@ from big_trcm.inference.testing import SAMPLING_COPIES, TESTING_BYTES, sample_si
 # A row's summary, the vectors that the null and the q-values are found from, and its table row.
 _ROW_BYTES, _TABLE_BYTES = 200, 49
 # Learning holds the sample as residuals and scores, in float64; a time series, at several lags.
-_LEARNING_BYTES, _SERIES_BYTES = 56, 160
+_LEARNING_BYTES, _GAPPY_BYTES, _SERIES_BYTES = 42, 60, 160
+# A sampled row's correlations with the probes, and their squares.
+_SAMPLED_ROW_BYTES = 1200
 
 
 def row_tests_costs(
@@ -22,9 +24,13 @@ def row_tests_costs(
     blocks = book_blocks(costs, x.values, layout, x.dtype)
     count = _book_sample(costs, blocks, small=method != "gls" or is_series)
     if method == "gls":
-        learning = (_SERIES_BYTES if is_series else _LEARNING_BYTES) * count * width
+        cell_bytes = _GAPPY_BYTES if costs.missing else _LEARNING_BYTES
+        learning = (_SERIES_BYTES if is_series else cell_bytes) * count * width
         squares = width**2 if is_series else min(count, width) ** 2
-        costs.borrow(costs.either(0, learning + 40 * squares), "a sample of the rows")
+        costs.borrow(
+            costs.either(0, learning + _SAMPLED_ROW_BYTES * count + 40 * squares),
+            "a sample of the rows",
+        )
     if method == "sphered":
         blocks = _book_sphering(costs, blocks)
     blocks.run(costs, "testing", TESTING_BYTES)
@@ -44,8 +50,12 @@ def _book_sample(costs: Costs, blocks: Cut, small: bool) -> int:
     count, size = sample_size(blocks.shape, small), blocks.dtype.itemsize
     nbytes = count * blocks.shape[1] * size
     peak_bytes = SAMPLING_COPIES * (size * blocks.cells + nbytes)
-    costs.run("sampling rows", peak_bytes, blocks.n_bands, summand_bytes=nbytes)
-    costs.hold(2 * nbytes, "a sample of the rows")
+    # A block yields no more than its own rows, so the lowest level of the tree holds less.
+    summand_bytes = (min(blocks.band_bytes, nbytes) + 2 * nbytes) / 3
+    sizes = {"summand_bytes": summand_bytes, "used_bytes": 3 * blocks.band_bytes + nbytes}
+    costs.run("sampling rows", peak_bytes, blocks.n_bands, **sizes)
+    costs.hold(nbytes, "a sample of the rows")
+    costs.borrow(2 * nbytes, "a sample of the rows")
     return count
 
 
