@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from big_trcm.conditioning.blockwise import fill_blocks
+from big_trcm.conditioning.costs import conditional_mean_costs
 from big_trcm.conditioning.drawing import check_draws, draw_blocks, with_draws
 from big_trcm.conditioning.known import Known
 from big_trcm.data.access import checked_output
@@ -17,6 +18,7 @@ from big_trcm.data.matrix import Dim
 from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.resuming import resuming
 from big_trcm.data.survey import survey
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
@@ -127,6 +129,7 @@ def conditional_mean(
         Engine(memory, scratch, progress) as engine,
         resuming(engine, "conditional_mean", data, call),
     ):
+        admit(engine, conditional_mean_costs, data, known, draws, output is not None)
         dtype = data.dtype if draws is None else np.dtype(float)
         blocks = row_blocks(engine, data.values, known.layout, dtype)
         n_gaps = survey(engine, blocks).n_missing

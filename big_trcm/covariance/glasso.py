@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from big_trcm.covariance.edge_search import read_bands
+from big_trcm.covariance.glasso_costs import graphical_lasso_costs
 from big_trcm.covariance.glasso_data import StreamedMoments
 from big_trcm.covariance.glasso_fitting import (
     Fit,
@@ -27,6 +28,8 @@ from big_trcm.covariance.sparse import SparseCovariance, check_axis
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.resuming import resuming
+from big_trcm.engine.costs import admit
+from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
@@ -140,17 +143,21 @@ def graphical_lasso(
     given = (
         _as_matrix(covariance, variable) if data is None else as_labelled(data, variable=variable)
     )
+    layout = None if data is None else matrix_layout(given, dim)
+    layout = layout.transposed if layout and axis else layout
     settings = Settings(Stopping(rtol, max_iter), int(max_exact), int(seed))
 
     with (
         Engine(memory, scratch, progress) as engine,
         resuming(engine, "graphical_lasso", given, call),
     ):
+        n_alphas = 0 if criterion else len(alphas or ())
+        admit(engine, graphical_lasso_costs, given, layout, n_alphas, settings.max_exact)
         moments: Moments
-        if data is None:
+        if layout is None:
             moments, labels = read_matrix(engine, given)
         else:
-            moments, labels = _read_data(engine, given, dim, axis, bool(correlation))
+            moments, labels = _read_data(engine, given, layout, bool(correlation))
             n_samples = n_samples or len(moments.columns)
         descending = None if alphas is None else sorted(set(alphas), reverse=True)
         selection = None
@@ -197,10 +204,8 @@ def _result(
 
 
 def _read_data(
-    engine: Engine, data: Labelled, dim: Dim, axis: int, correlation: bool
+    engine: Engine, data: Labelled, layout: Layout, correlation: bool
 ) -> tuple[StreamedMoments, pd.Index]:
-    layout = matrix_layout(data, dim)
-    layout = layout.transposed if axis else layout
     labels = data.labels(layout.row_axes)
     moments = StreamedMoments.of_samples(engine, read_bands(engine, data, layout), correlation)
     remedy = "They are constant, or have too few observations. Drop them, or check axis=."

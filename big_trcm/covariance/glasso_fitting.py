@@ -21,7 +21,7 @@ from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 
 # The solver holds up to seven float64 matrices of a component's size.
-_SOLVER_BYTES = 56
+SOLVER_BYTES = 56
 _CHECKED_ROWS = 32
 
 
@@ -129,7 +129,7 @@ def approximation_residual(moments: Moments, fit: Fit, settings: Settings) -> fl
 
 
 def solver_bytes(groups: list[np.ndarray]) -> int:
-    return _SOLVER_BYTES * max(map(len, groups), default=0) ** 2
+    return SOLVER_BYTES * max(map(len, groups), default=0) ** 2
 
 
 def _check_sizes(

@@ -14,7 +14,7 @@ from big_trcm.covariance.maxdet import LocalFit, factor_rows, families, no_neigh
 from big_trcm.covariance.neighbors import keep_strongest
 from big_trcm.data.labelled import Labelled
 from big_trcm.engine.blocks import split_rows
-from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.compiled import compiled
 
@@ -66,19 +66,27 @@ class HeldMoments:
         return self.matrix[chosen]
 
 
-def read_matrix(engine: Engine, given: Labelled) -> tuple[HeldMoments, pd.Index]:
-    """Check that this is a covariance matrix, up to rounding. Also returns its labels."""
-    size = given.shape[0]
-    if given.shape != (size, size):
+def check_square(given: Labelled) -> None:
+    if given.shape != (given.shape[0],) * 2:
         raise ValueError(f"A covariance must be square, but has shape {given.shape}. {_TO_DATA}")
-    labels, column_order = _matched_labels(*given.indexes)
+
+
+def matrix_bytes(plan: MemoryPlan, given: Labelled) -> int:
+    """What `read_matrix` needs. Refuses a matrix that exceeds the budget."""
+    size = given.shape[0]
     held = isinstance(given.values, np.ndarray) and given.values.dtype == np.float64
     needed = (_ENTRY_BYTES - 8 * held) * size**2
-    if needed > engine.plan.budget:
+    if needed > plan.budget:
         raise MemoryBudgetError(
             f"A covariance of {size:,} variables needs {needed / 1e6:,.1f} MB, but the budget is "
-            f"{engine.plan.budget / 1e6:,.1f} MB. Pass the observations as data=, or raise memory=."
+            f"{plan.budget / 1e6:,.1f} MB. Pass the observations as data=, or raise memory=."
         )
+    return needed
+
+
+def read_matrix(engine: Engine, given: Labelled) -> tuple[HeldMoments, pd.Index]:
+    """Check that this is a covariance matrix, up to rounding. Also returns its labels."""
+    labels, column_order = _matched_labels(*given.indexes)
     matrix = np.asarray(given.values, float)[:, column_order]
     # A DataFrame's values lie by column, and the transpose is the same covariance.
     matrix = np.require(matrix.T if matrix.flags.f_contiguous else matrix, None, ["C", "A", "W"])

@@ -20,10 +20,12 @@ from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.resuming import resuming
 from big_trcm.data.survey import survey
+from big_trcm.decomposition.costs import fraa_costs
 from big_trcm.decomposition.fraa_clusters import complete_clusters
 from big_trcm.decomposition.fraa_completion import RTOL, Settings, complete
 from big_trcm.decomposition.fraa_selection import Validation, sample_rows
 from big_trcm.engine.blocks import cache
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
@@ -209,6 +211,7 @@ def _run(function: str, call: dict[str, Any]) -> Completion:
         resuming(engine, function, data, call),
         serial_blas(),
     ):
+        admit(engine, fraa_costs, data, layout, rank, n_clusters, settings.max_iter, bool(output))
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         blocks = blocks if blocks.shelves else cache(engine, blocks)
         found = survey(engine, blocks)

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from big_trcm.decomposition.hooi import OVERSAMPLING, Fit, check_not_zero, share_of_error
-from big_trcm.decomposition.multilinear import Bases, Model, contract, energy, leading_vectors
+from big_trcm.decomposition.multilinear import Bases, Model, energy, leading_vectors
 from big_trcm.decomposition.projections import read_projection
 from big_trcm.decomposition.truncation import truncate
 from big_trcm.engine.boxes import Boxes
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.stages import Stage
-from big_trcm.linalg.kronecker import unfold
+from big_trcm.linalg.kronecker import contract, unfold
 
 _MOST_CELLS = 2**23
 

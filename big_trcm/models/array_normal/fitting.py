@@ -1,6 +1,5 @@
 """`fit_array_normal`."""
 
-import math
 import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,11 +7,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.resuming import resuming
-from big_trcm.engine.memory import MemoryBudgetError
+from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.operators import Identity
 from big_trcm.linalg.stopping import ConvergenceWarning, check_stopping, warn_unconverged
+from big_trcm.models.array_normal.costs import array_normal_costs
 from big_trcm.models.array_normal.existence import CURE, Maximum, Watched, checked_maximum
 from big_trcm.models.array_normal.means import mean_model
 from big_trcm.models.array_normal.model import ArrayNormal
@@ -29,9 +29,6 @@ from big_trcm.storage.locations import Location
 T = TypeVar("T")
 ByAxis: TypeAlias = T | Sequence[T] | Mapping[Any, T]
 
-_LONGEST_FULL = 8192
-_DENSE_COPIES = 8
-_MEAN_COPIES = 4
 # A weak prior overfits an axis that has fewer samples than this for each of its lines.
 _SAMPLES_FOR_WEAK_PRIOR = 10
 _NUMBERS_KEPT = 2**23
@@ -125,7 +122,7 @@ def fit_array_normal(
     with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_array_normal", x, call):
         if sampling:
             check_chain(x.shape, request.names)
-        _check_room(engine, request)
+        admit(engine, array_normal_costs, x, request, sampling)
         maximum = Maximum(True, True) if sampling else checked_maximum(request)
         prepared = prepare(engine, x, request, sampling)
         reporter, posterior = Reporter(request, prepared), None
@@ -234,23 +231,6 @@ def _check_method(method: str, prior: Any, n_draws: int, burn_in: int) -> None:
         raise ValueError(
             f"n_draws={n_draws!r} and burn_in={burn_in!r} must be whole numbers, at least 4 and 0."
         )
-
-
-def _check_room(engine: Engine, request: Request) -> None:
-    budget = engine.plan.budget
-    for dim, size, name in zip(request.dims, request.shape, request.names, strict=True):
-        needed = 8 * _DENSE_COPIES * size**2
-        if name == "full" and (needed > budget or size > _LONGEST_FULL):
-            raise MemoryBudgetError(
-                f"A 'full' covariance for the {size:,} lines of the axis {dim!r} needs about "
-                f"{needed / 1e6:,.0f} MB; the limits are {_LONGEST_FULL:,} lines and a budget of "
-                f"{budget / 1e6:,.0f} MB. Give that axis the structure 'l2', 'l1', 'factor', "
-                "'autoregressive' or 'diagonal', or make it the replicates."
-            )
-    if request.design:
-        axes = request.mean_axes if request.covariates is None else range(len(request.shape))
-        cells = math.prod(request.shape[axis] for axis in axes)
-        engine.plan.concurrency(8 * _MEAN_COPIES * cells, f"holding a {request.mean!r} mean")
 
 
 def _warn(model: ArrayNormal, found: Parameters, rtol: float) -> None:
