@@ -13,9 +13,8 @@ from big_trcm.decomposition.tensor_completion import COMPARING_BYTES, MOST_CORE_
 from big_trcm.engine.block_costs import Grid, book_boxes
 from big_trcm.engine.costs import Costs
 
-# A projection of the last read, that of this one, and their scaled, unfolded and squared forms.
-_PROJECTIONS_ALIVE = 4
-_BASES_ALIVE = 10
+# At best and at worst: those of the last read and of this one, scaled, unfolded and joined.
+_PROJECTIONS_ALIVE, _BASES_ALIVE = (2, 4), (3, 10)
 
 
 def tucker_costs(costs: Costs, x: Labelled, rank: Sequence[int] | None, max_iter: int) -> None:
@@ -51,8 +50,7 @@ def _book_sequential(
         results = piece_bytes(grid.box_shape, bases)
         count = costs.either(2 - alone, max_iter + 1)
         grid.run(costs, "projecting", PROJECTING_BYTES, passes=count, result_bytes=results)
-        nbytes = _PROJECTIONS_ALIVE * cells + _BASES_ALIVE * _cells_of_bases(shape, widths)
-        costs.borrow(8 * nbytes, "the projections")
+        _book_driver(costs, cells, _cells_of_bases(shape, widths))
 
 
 def _book_reads(
@@ -72,8 +70,12 @@ def _book_reads(
         whole, sketched = length * math.prod(widths) // width, length * width
         most = costs.either(sketched, max(MOST_LINE_CELLS, 2 * sketched))
         cells += whole if axis in exempt else min(whole, most)
-    nbytes = _PROJECTIONS_ALIVE * (cells + math.prod(widths))
-    costs.borrow(8 * (nbytes + _BASES_ALIVE * _cells_of_bases(shape, widths)), "the projections")
+    _book_driver(costs, cells + math.prod(widths), _cells_of_bases(shape, widths))
+
+
+def _book_driver(costs: Costs, projected_cells: int, basis_cells: int) -> None:
+    cells = costs.either(*_PROJECTIONS_ALIVE) * projected_cells
+    costs.borrow(8 * (cells + costs.either(*_BASES_ALIVE) * basis_cells), "the projections")
 
 
 def _cells_of_bases(shape: Sequence[int], widths: Sequence[int]) -> int:

@@ -59,7 +59,7 @@ class Costs:
     _held: int = 0
     _bookings: list[Booking] = field(default_factory=list)
     _driver: int = 0
-    _driver_use: str = ""
+    _largest: tuple[float, str] = (0, "")
     _tasks: int = 0
     _driver_tasks: int = 0
 
@@ -96,10 +96,10 @@ class Costs:
             booking = Booking(cached=nbytes)
         else:
             booking = Booking(0 if certain else room, nbytes)
+        self.borrow(booking.cached, "what is kept in memory between passes")
         self._bookings.append(booking)
         if scratch := sum(each.scratch for each in self._bookings):
             self.scratch_bytes = max(self.scratch_bytes, int(_STORED_SIZE * scratch) + _FILE_BYTES)
-        self.borrow(0, "what it keeps in memory between passes")
         return booking
 
     def release(self, *bookings: Booking | None) -> None:
@@ -107,15 +107,13 @@ class Costs:
 
     def hold(self, nbytes: float, use: str) -> None:
         """Book memory that the driver keeps until the job ends."""
+        self.borrow(nbytes, use)
         self._held += int(nbytes)
-        self.borrow(0, use)
 
     def borrow(self, nbytes: float, use: str) -> None:
         """Book memory that the driver needs for a moment. ``use`` is as in "the factors"."""
-        total = self._held + self.cached + int(nbytes)
-        if total > 2 * self._driver or nbytes > total / 2:
-            self._driver_use = use if total > self._driver else self._driver_use
-        self._driver = max(self._driver, total)
+        self._driver = max(self._driver, self._held + self.cached + int(nbytes))
+        self._largest = max(self._largest, (nbytes, use))
 
     def run(
         self,
@@ -173,8 +171,8 @@ class Costs:
         with self.checking():
             if self.driver_bytes > MEMORY_LIMIT:
                 raise MemoryBudgetError(
-                    f"This process would need about {format_bytes(self.driver_bytes)}, most of it "
-                    f"for {self._driver_use}, but the machine has {format_bytes(MEMORY_LIMIT)}. "
+                    f"This process would need about {format_bytes(self.driver_bytes)}, above all "
+                    f"for {self._largest[1]}, but the machine has {format_bytes(MEMORY_LIMIT)}. "
                     "Ask for less, or start the job from a larger machine."
                 )
             if self.scratch_bytes:
