@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from big_trcm.data.delimited import Record, single_byte
-from big_trcm.data.ratings import netflix
+from big_trcm.data.ratings import netflix, usual
 from big_trcm.data.ratings.batches import Batch, Ids
 from big_trcm.data.ratings.cells import CellError, Cells, Spelling, plain_integers
 from big_trcm.data.ratings.columns import NOUNS
@@ -51,11 +51,11 @@ class Block:
 def parse(blocks: list[Block], spelling: Spelling) -> Iterator[Batch]:
     """Yield the ratings, if any, in blocks that have the same separator and roles."""
     dialect = blocks[0].dialect
-    if dialect.has_headings and sum(len(block.data) for block in blocks) > WORTH_COMPILING:
-        data = b"\n".join([*(block.data for block in blocks), b""])
-        if not spelling.time_format and (batch := netflix.scan(data, "time" in dialect.positions)):
-            yield batch
-            return
+    if sum(len(block.data) for block in blocks) > WORTH_COMPILING and (
+        batch := _scanned(blocks, spelling)
+    ):
+        yield batch
+        return
     table = pa.concat_tables(_table(block).select(list(dialect.positions)) for block in blocks)
     if not table.num_rows:
         return
@@ -83,6 +83,16 @@ def parse(blocks: list[Block], spelling: Spelling) -> Iterator[Batch]:
         earlier = int(filled[: np.flatnonzero(wanted)[position]].sum())
         block, line = next(islice(_filled_lines(blocks), earlier, None))
         raise block.error(line, problem) from None
+
+
+def _scanned(blocks: list[Block], spelling: Spelling) -> Batch | None:
+    dialect = blocks[0].dialect
+    data = b"\n".join([*(block.data for block in blocks), b""])
+    if dialect.has_headings:
+        return None if spelling.time_format else netflix.scan(data, "time" in dialect.positions)
+    layouts = [(b.dialect.positions, b.dialect.width, b.dialect.n_cells) for b in blocks]
+    is_uniform = layouts.count(layouts[0]) == len(layouts)
+    return usual.scan(data, dialect, spelling) if is_uniform else None
 
 
 def _convert(

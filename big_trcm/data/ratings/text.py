@@ -17,6 +17,7 @@ from big_trcm.storage.locations import resolve
 #: How far a reader looks for the end of a record. A quoted cell must be shorter.
 WINDOW = 2**17
 LARGEST_BLOCK = 2**25
+_SMALLEST_SHARE = 2**22
 
 # Working bytes for each byte of a block, and planning figures for the size of a file.
 _TASK_BYTES = 12
@@ -42,6 +43,9 @@ class _Span:
 def text_source(files: Sequence[File], options: TextOptions, plan: MemoryPlan) -> Source:
     """Small files share a task, and a large one is divided unless it must be read in order."""
     size = min(LARGEST_BLOCK, max(4 * WINDOW, plan.budget // (_TASK_BYTES * plan.threads)))
+    # Every thread gets a share, unless that is too little to be worth a task.
+    share = sum(file.size for file in files) // (plan.threads * plan.workers) + 1
+    size = min(size, max(share, _SMALLEST_SHARE))
     first = next(filter(None, (_dialect(file, options) for file in files)), None)
     if first is None:
         raise ValueError(f"There are no ratings in {describe(files)}: it is empty.")
