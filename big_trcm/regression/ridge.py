@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 
 from big_trcm.data.matrix import Dim
@@ -22,6 +23,8 @@ from big_trcm.regression.result import Path, criteria, validation_table
 _N_PENALTIES = 100
 # A singular value below this share of the largest is rounding error.
 _NEGLIGIBLE = 1e-11
+# Beyond this ratio of scales, one SVD of the raw predictors loses the digits of the small ones.
+_WIDEST_RATIO = 1e6
 # Sums of squares of values up to this, and down to its inverse, keep their digits.
 _LARGEST = 1e140
 
@@ -125,12 +128,17 @@ def ridge_path(
     with Engine(memory, scratch, progress) as engine:
         n_penalties = _N_PENALTIES if penalties is None else len(penalties)
         admit(engine, ridge_costs, problem, rank, bool(scale), n_penalties, max_iter)
-        _check_values(engine, problem)
+        ranges = _checked_ranges(engine, problem)
+        graded = not scale and rank == min(n - 1, p) and _are_graded(ranges)
+        if graded:
+            engine.plan.concurrency(
+                32 * p * rank, "a ridge path on predictors of such unlike scales"
+            )
     factors = svd(
         problem.values.astype(float, copy=False),  # Small penalties need every digit.
         rank,
         center="columns",
-        scale="columns" if scale else None,
+        scale="columns" if scale or graded else None,
         dim=problem.layout.column_axes,
         memory=memory,
         scratch=scratch,
@@ -145,7 +153,11 @@ def ridge_path(
     u, vt = factors.u[..., :rank].reshape(n, rank), factors.vt[:rank].reshape(rank, p)
     mean, spread = factors.columns.mean, factors.columns.scale
     assert mean is not None
-    s = factors.s[:rank] / (1 if spread is None else np.sqrt(n))
+    s = factors.s[:rank]
+    if graded:
+        assert spread is not None
+        (u, s, vt), spread = _in_own_units(u, s, vt, spread), None
+    s = s / (1 if spread is None else np.sqrt(n))
     inverse_norm = np.ones(p) if spread is None else reciprocal(np.sqrt(n) * spread)
     if penalties is None:
         penalties = np.geomspace(100 * s[0] ** 2, s[-1] ** 2 / 100, _N_PENALTIES)
@@ -192,12 +204,33 @@ def _checked_penalties(gamma: Any) -> np.ndarray | None:
     return np.unique(given)[::-1].astype(float)
 
 
-def _check_values(engine: Engine, problem: Problem) -> None:
+def _are_graded(ranges: np.ndarray) -> bool:
+    return bool(((ranges > 0) & (ranges < ranges.max() / _WIDEST_RATIO)).any())
+
+
+def _in_own_units(u: Any, s: np.ndarray, vt: Any, spread: np.ndarray) -> tuple[Any, Any, Any]:
+    """The SVD of ``u * s @ vt * spread``, in which small predictors keep their digits.
+
+    That takes sorted rows, a pivoted QR factorization, and Jacobi's method on its triangle.
+    """
+    order = np.argsort(-spread, kind="stable")
+    graded = (np.asarray(vt) * spread).T[order] * s
+    basis, triangle, pivots = scipy.linalg.qr(graded, mode="economic", pivoting=True)
+    values, left, right, scaling, _, failed = scipy.linalg.lapack.dgejsv(
+        triangle.T, joba=0, jobr=0, jobp=0
+    )
+    if failed:
+        raise np.linalg.LinAlgError("The SVD of the predictors did not converge. Pass scale=True.")
+    values *= scaling[0] / scaling[1]
+    return u @ left[np.argsort(pivots)], values, (basis @ right)[np.argsort(order)].T
+
+
+def _checked_ranges(engine: Engine, problem: Problem) -> np.ndarray:
     """`svd` would fill gaps and lose squares that overflow, and the coefficients would not say."""
     source = problem.source(engine)
     source.keep = False
     _, notes = source.sweep(_sizes, source.tiles.rows, None, label="checking values", extra_bytes=0)
-    numbers, sizes = map(np.concatenate, zip(*notes, strict=True))
+    numbers, sizes, ranges = map(np.concatenate, zip(*notes, strict=True))
     if (gaps := ~np.isfinite(sizes)).any():
         problem.refuse_gap(int(numbers[gaps].min()))
     if (extreme := (sizes > _LARGEST) | ((sizes > 0) & (sizes < 1 / _LARGEST))).any():
@@ -206,11 +239,14 @@ def _check_values(engine: Engine, problem: Problem) -> None:
             f"Predictor {label!r} reaches {sizes[extreme][0]:g}, but a ridge path needs that to be "
             f"between {1 / _LARGEST:g} and {_LARGEST:g}. Give it in other units."
         )
+    return ranges
 
 
 def _sizes(tiles: Sequence[Any], numbers: np.ndarray, _: None) -> tuple[int, Any]:
-    """Note each predictor's largest absolute value, which is NaN if it has a gap."""
+    """Note each predictor's largest absolute value, which is NaN if it has a gap, and its range."""
     ends = [end for tile in tiles for end in (tile.min(axis=1), tile.max(axis=1))]
     if scipy.sparse.issparse(tiles[0]):
         ends = [end.toarray().ravel() for end in ends]
-    return 0, (numbers, np.abs(np.array(ends, float)).max(axis=0))
+    extremes = np.array(ends, float)
+    with np.errstate(all="ignore"):
+        return 0, (numbers, np.abs(extremes).max(axis=0), np.ptp(extremes, axis=0))

@@ -51,3 +51,17 @@ def test_unusable_predictors_are_refused(kind, unit, advice):
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}="):
         bt.ridge_path(*simulate("gaussian", 40, 8), **options)
+
+
+@pytest.mark.parametrize("shape", [(40, 8), (20, 60)])
+@pytest.mark.parametrize("ratio", [1e5, 1e11, 1e30])
+def test_unscaled_predictors_keep_their_digits_whatever_their_units(shape, ratio):
+    x, y = simulate("gaussian", *shape)
+    x[:, 5] = 7
+    units = np.ones(shape[1])
+    units[[2, 6]] = ratio, ratio**0.5
+    path = bt.ridge_path(x * units, y, [0.5], scale=False)
+    z = x - x.mean(axis=0)
+    exact = np.linalg.solve(z.T @ z + np.diag(0.5 / units**2), z.T @ y)
+    np.testing.assert_allclose(path.coef[0] * units, exact, atol=1e-7)
+    np.testing.assert_allclose(path.predict(x * units, 0.5), y.mean() + z @ exact, atol=1e-7)
