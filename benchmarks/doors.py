@@ -44,7 +44,7 @@ R_PACKAGES = {"glassoFast": "graphical_lasso", "glmnet": "dglars_path", "sva": "
 def brief(number: float | None) -> str:
     if number is None:
         return ""
-    return f"{number:,.0f}" if number >= 100 else f"{number:.2g}"
+    return f"{number:,.0f}" if number >= 99.5 else f"{number:.2g}"
 
 
 def cell(problem: Problem, door: str, ours: Visit, rival: Rival | None) -> str:

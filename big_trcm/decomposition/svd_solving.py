@@ -1,10 +1,12 @@
 """The leading singular triplets of a tall matrix: choosing a route, and forming ``u``."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 
 from big_trcm.decomposition.svd_krylov import Krylov, Subspace, block_width, lanczos, relative_error
 from big_trcm.decomposition.svd_matrix import Band, gram_bytes, times
@@ -17,6 +19,7 @@ FIRST_RANK = 12
 USUAL_PASSES = 6
 #: What the QR factorization needs for each cell of a band's share of ``u``.
 QR_BYTES = 24
+_LEAST_SHARE = 1e-12
 
 
 @dataclass(eq=False)
@@ -145,36 +148,69 @@ def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarr
     """
     matrix, rank = data.matrix, basis.shape[1]
     rows = matrix.source.tiles.rows
-    shelf = matrix.source.engine.shelf(matrix.shape[0] * rank * matrix.dtype.itemsize)
-    _, notes = matrix.sweep(
-        _factorize,
-        basis.astype(matrix.dtype),
-        shelf,
-        by_row=[data.live_rows],
-        label="projecting",
-        extra_bytes=QR_BYTES * rank * max(map(len, rows)),
-    )
-    kept, triangles = zip(*notes, strict=True)
-    left, values, right = np.linalg.svd(np.vstack(triangles), full_matrices=False)
+
+    def project(kernel: Callable[..., Any]) -> tuple[Shelf, Any, Any]:
+        shelf = matrix.source.engine.shelf(matrix.shape[0] * rank * matrix.dtype.itemsize)
+        extra_bytes = QR_BYTES * rank * max(map(len, rows))
+        shared = basis.astype(matrix.dtype), shelf
+        return shelf, *matrix.sweep(
+            kernel, *shared, by_row=[data.live_rows], label="projecting", extra_bytes=extra_bytes
+        )
+
+    shelf, gram, kept = project(_project)
+    if (root := _safe_root(gram)) is not None:
+        left, values, right = np.linalg.svd(root)
+        turns = [scipy.linalg.solve_triangular(root, left)] * len(rows)
+    else:
+        del shelf, kept  # Frees the first product before the second is made.
+        shelf, _, notes = project(_factorize)
+        kept, triangles = zip(*notes, strict=True)
+        left, values, right = np.linalg.svd(np.vstack(triangles), full_matrices=False)
+        turns = np.split(left, np.cumsum([len(triangle) for triangle in triangles])[:-1])
     v = basis @ right.T
     signs = stable_signs(v)
-    turns = np.split(left * signs, np.cumsum([len(triangle) for triangle in triangles])[:-1])
     handles = [
-        Deferred(_turn, (part, turn, data.live_rows[at]))
+        Deferred(_turn, (part, turn, signs, data.live_rows[at]))
         for part, turn, at in zip(kept, turns, rows, strict=True)
     ]
     u = RowBlocks((matrix.shape[0], rank), matrix.dtype, rows, handles, (shelf,))
     return u, values, np.where(data.live_columns[:, None], v * signs, np.nan)
 
 
+def _safe_root(gram: np.ndarray) -> np.ndarray | None:
+    """The triangle of a QR factorization, if the vectors are so near orthogonal that it is exact.
+
+    That holds unless the rank is deficient, and is several times as fast as Householder's way.
+    """
+    lengths = np.sqrt(gram.diagonal())
+    if not lengths.min() > _LEAST_SHARE * lengths.max():
+        return None
+    cosines = gram / lengths / lengths[:, None]
+    if np.abs(cosines).sum(axis=0).max() > 1.9:  # Otherwise no eigenvalue is below 0.1.
+        return None
+    return np.linalg.cholesky(cosines).T * lengths
+
+
+def _product(band: Band, live: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in band.product_panels()])
+    return product if live.all() else product[live]
+
+
+def _project(band: Band, live: np.ndarray, basis: np.ndarray, shelf: Shelf) -> tuple[Any, Any]:
+    product = _product(band, live, basis)
+    exact = product.astype(float, copy=False)
+    return exact.T @ exact, shelf.put(product)
+
+
 def _factorize(band: Band, live: np.ndarray, basis: np.ndarray, shelf: Shelf) -> tuple[int, Any]:
-    panels = band.product_panels()
-    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in panels])
-    orthonormal, triangle = np.linalg.qr(product[live].astype(float, copy=False))
+    orthonormal, triangle = np.linalg.qr(_product(band, live, basis).astype(float, copy=False))
     return 0, (shelf.put(orthonormal.astype(basis.dtype, copy=False)), triangle)
 
 
-def _turn(orthonormal: np.ndarray, turn: np.ndarray, live: np.ndarray) -> np.ndarray:
-    block = np.full((len(live), turn.shape[1]), np.nan, orthonormal.dtype)
-    block[live] = orthonormal @ turn.astype(orthonormal.dtype)
+def _turn(vectors: np.ndarray, turn: np.ndarray, signs: np.ndarray, live: np.ndarray) -> np.ndarray:
+    turned = vectors @ (turn * signs).astype(vectors.dtype)
+    if live.all():
+        return turned
+    block = np.full((len(live), turn.shape[1]), np.nan, vectors.dtype)
+    block[live] = turned
     return block
