@@ -71,7 +71,7 @@ def main() -> None:
     args = parser.parse_args()
     full = Field(2_000_000, 500)
     fields = {
-        "tenth": Field(9000, 12, knots=8) if args.toy else replace(full, n_rows=200_000),
+        "tenth": Field(400, 12, knots=8) if args.toy else replace(full, n_rows=200_000),
         "full": full,
         "marginal": full,
         "fmri": Field(91_282, 1200, knots=48, block_rows=4000),

@@ -39,6 +39,8 @@ def output_of(worker_processes, tmp_path, monkeypatch, capfd):
         return contextlib.nullcontext(worker_processes)
 
     def run(script, *arguments):
+        if script.parent.name == "examples":
+            monkeypatch.setattr("distributed.LocalCluster", shared_cluster)
         monkeypatch.setattr(sys, "argv", [str(script), *arguments])
         runpy.run_path(str(script), run_name="__main__")
         return capfd.readouterr().out
@@ -46,7 +48,6 @@ def output_of(worker_processes, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr("harness.LocalCluster", shared_cluster)
-    monkeypatch.setattr("distributed.LocalCluster", shared_cluster)
     return run
 
 
@@ -71,6 +72,8 @@ def test_quickstart_fills_a_given_store_and_keeps_its_data(output_of, tmp_path):
 def test_benchmark_prints_a_table(script, output_of):
     if "Cmfrec" in script.read_text("utf8") and not importlib.util.find_spec("cmfrec"):
         pytest.skip("Its peer comes with the benchmark extra, and needs a compiler.")
+    if script.stem == "cur":
+        pytest.importorskip("scipy", "1.15", "Its peer takes a seed only since SciPy 1.15.")
     printed = output_of(script, "--toy")
     assert re.search(r"\| --- .*\n\| .*\d", printed)
     if script.stem == "sparse_covariance":  # Each route finds the very edges that numpy does.
