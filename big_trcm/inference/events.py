@@ -1,7 +1,9 @@
 """From a table of events to the regressors of an fMRI study."""
 
+import math
 import os
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,13 @@ from big_trcm.inference.design import column_coordinates
 
 # The canonical response is a gamma density, less a sixth of a later one. Its area is one.
 _SHAPES, _WEIGHTS = np.array([6, 16]), np.array([6, -1]) / 5
-_LONGEST_RESPONSE = 60.0
+_LONGEST_RESPONSE, _STEP = 60.0, 0.01  # seconds
 _NUMBERS = ["onset", "duration", "modulation"]
 
 
-def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataFrame:
+def event_design(
+    events: Any, like: Any, *, derivatives: bool = False, slice_time: float = 0.0
+) -> pd.DataFrame:
     """The design for `row_tests`: each kind of event convolved with the haemodynamic response.
 
     Parameters
@@ -30,6 +34,9 @@ def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataF
         order, or one in all with a ``run`` column. An event of no duration has an area of one.
     like : DataArray or path
         What `read_nifti` returned, or any array with ``run`` and ``seconds`` along time.
+    derivatives : bool
+        Whether to add each regressor's slope in time, which absorbs a response that comes a
+        second or two early or late.
     slice_time : float
         The seconds into each volume to which its values refer, as after slice-time correction.
 
@@ -48,6 +55,8 @@ def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataF
     >>> event_design(events, x).face.round(2).tolist()
     [0.0, 0.46, 0.65, 0.0]
     """
+    if not (isinstance(slice_time, Real) and math.isfinite(slice_time)):
+        raise ValueError(f"slice_time={slice_time!r} must be a number of seconds.")
     data = as_labelled(like)
     layout = matrix_layout(data)
     along = column_coordinates(data, layout)
@@ -60,7 +69,7 @@ def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataF
     table = _checked(_by_run(events, runs.tolist()), runs.tolist())
     kinds, names = pd.factorize(table.trial_type.astype(str), sort=True)
     onsets, lengths, heights = table[_NUMBERS].to_numpy(float).T
-    regressors = np.zeros((len(codes), len(names)))
+    regressors, slopes = np.zeros((2, len(codes), len(names)))
     for code, run in enumerate(runs.tolist()):
         seconds, own = along["seconds"][codes == code] + slice_time, table.index == code
         if own.any() and onsets[own].min() > seconds.max():
@@ -68,9 +77,15 @@ def event_design(events: Any, like: Any, *, slice_time: float = 0.0) -> pd.DataF
                 f"Run {run!r} ends at {seconds.max():g} s, before its first event at "
                 f"{onsets[own].min():g}. Give onsets in seconds from the start of each run."
             )
-        responses = _responses(seconds[:, None] - onsets[own], lengths[own]) * heights[own]
-        regressors[codes == code] = responses @ np.eye(len(names))[kinds[own]]
+        since, by_kind = seconds[:, None] - onsets[own], np.eye(len(names))[kinds[own]]
+        by_kind *= heights[own, None]
+        regressors[codes == code] = _responses(since, lengths[own]) @ by_kind
+        if derivatives:
+            later, earlier = (_responses(since + step, lengths[own]) for step in (_STEP, -_STEP))
+            slopes[codes == code] = (later - earlier) @ by_kind / (2 * _STEP)
     columns = dict(zip(names, regressors.T, strict=True))
+    if derivatives:
+        columns |= {f"{name} derivative": slopes[:, at] for at, name in enumerate(names)}
     constants = {f"constant {run}": 1.0 * (codes == code) for code, run in enumerate(runs)}
     return pd.DataFrame(columns | constants, data.labels(layout.column_axes))
 

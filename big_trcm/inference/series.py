@@ -27,7 +27,8 @@ _NEGLIGIBLE = 1e-3
 
 
 def learn_series(sample: np.ndarray, ordinary: Estimator, timing: Timing) -> Learned:
-    design = _with_baselines(ordinary.design, timing)
+    baselines = np.eye(timing.runs.max() + 1)[timing.runs]
+    design = _beside(ordinary.design, baselines)
     ordinary = Estimator.ordinary(design, ordinary.unit)
     sample = sample[summarize(sample, ordinary)["reason"] == 0]
     if not len(sample):
@@ -40,7 +41,11 @@ def learn_series(sample: np.ndarray, ordinary: Estimator, timing: Timing) -> Lea
 
     pooling = len(sample) >= _FEWEST_ROWS and white.df >= _FEWEST_DF
     most = min(_MOST_COSINES, white.df // 3) if pooling else 2 * _MOST_COSINES
-    vectors, weights = _band(white, timing, _NARROW if pooling else _WIDE, most)
+    # Baselines are left in the residuals only if the contrast is of the runs' levels.
+    band = _scaled(white.residuals((whitening @ baselines).T), 1)
+    if not band.any():
+        band = _band(white, timing, _NARROW if pooling else _WIDE, most)
+    vectors, weights = _principal_axes(band)
     axes = np.column_stack([white.basis, vectors])
     patterns = scipy.sparse.linalg.spsolve_triangular(whitening, axes).T
     spectrum, none = Spectrum.of(patterns, white.df * weights), np.zeros(len(weights))
@@ -55,18 +60,17 @@ def learn_series(sample: np.ndarray, ordinary: Estimator, timing: Timing) -> Lea
     return Learned(replace(model, spectrum=spectrum), efficiency=min(spectrum.df / white.df, 1))
 
 
-def _with_baselines(design: Design, timing: Timing) -> Design:
-    """With a constant for each run, unless the contrast is of the runs' levels."""
-    constants = np.eye(timing.runs.max() + 1)[timing.runs]
-    nuisance = np.column_stack([design.nuisance, constants])
+def _beside(design: Design, baselines: np.ndarray) -> Design:
+    """With those as further terms, unless they would absorb the contrast."""
+    nuisance = np.column_stack([design.nuisance, baselines])
     try:
         return Design.of(nuisance, design.direction / design.size, design.name)
     except ValueError:
         return design
 
 
-def _band(design: Design, timing: Timing, width: float, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Orthonormal residual directions like the tested one, and weights for them that sum to one.
+def _band(design: Design, timing: Timing, width: float, most: int) -> np.ndarray:
+    """Residual directions like the tested one, as rows.
 
     Whatever recurs at the same moment of every run, such as a response that the design misses,
     does not average out of a contrast that also recurs. So the contrast's recurring part is
@@ -93,6 +97,11 @@ def _band(design: Design, timing: Timing, width: float, most: int) -> tuple[np.n
     band = np.vstack([_scaled(design.residuals(cosines), size) for size, cosines in parts])
     if not band.any():  # The design has taken every frequency near the contrast's.
         band = design.residuals(np.random.default_rng(0).normal(size=(most, len(moments))))
+    return band
+
+
+def _principal_axes(band: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Orthonormal columns, and their shares of the band's energy."""
     levels, axes = np.linalg.eigh(band @ band.T)
     useful = levels > 1e-4 * levels[-1]
     levels, axes = levels[useful], axes[:, useful]

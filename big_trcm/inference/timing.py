@@ -17,6 +17,9 @@ from big_trcm.inference.design import Design, by_label
 _LONGEST_LAG = 4
 _DF_FOR_EACH_LAG = 30
 _LARGEST_PARTIAL = 0.98
+# A share of white noise in the model. Without it, all weight would go to frequencies that an
+# earlier filter had emptied of noise, and of signal too.
+_FLOOR = 0.03
 _MOST_CORRECTIONS, _SMALL_CORRECTION = 30, 0.003
 # A run's scale is shrunk to the common one as if by this many volumes.
 _PRIOR_DF = 10
@@ -74,7 +77,8 @@ def learn_whitening(
     for _ in range(_MOST_CORRECTIONS):
         spread = spsolve_triangular(factor, spsolve_triangular(factor.T, basis, lower=False))
         spread -= basis @ (basis.T @ spread) / 2
-        taken = 2 * _lagged_products(basis, spread, windows, timing)
+        taken = _lagged_products(basis, spread, windows, timing)
+        taken += _lagged_products(spread, basis, windows, timing)
         previous, correlations = correlations, seen * (1 - taken[0]) + taken
         factor = _factor(correlations, windows, timing)
         if np.abs(correlations - previous).max() < _SMALL_CORRECTION:
@@ -89,14 +93,12 @@ def learn_whitening(
 def _lagged_products(
     first: np.ndarray, second: np.ndarray, windows: np.ndarray, timing: Timing
 ) -> np.ndarray:
-    """The mean of ``first @ second.T``, made symmetric, over the pairs of volumes at each lag."""
-    products = np.column_stack(
-        [np.vecdot(first, second[at]) + np.vecdot(first[at], second) for at in windows.T]
-    )
+    """The mean of ``first @ second.T`` over the pairs of volumes at each lag."""
+    products = np.column_stack([np.vecdot(first, second[at]) for at in windows.T])
     lags, width = np.abs(timing.moments[:, None] - timing.moments[windows]), windows.shape[1]
     near = (windows >= 0) & (lags < width)
     counts = np.bincount(lags[near], minlength=width)
-    return np.bincount(lags[near], products[near], width) / np.maximum(2 * counts, 1)
+    return np.bincount(lags[near], products[near], width) / np.maximum(counts, 1)
 
 
 def _factor(
@@ -108,7 +110,7 @@ def _factor(
     lags = np.abs(moments[:, :, None] - moments[:, None, :]) * pairs
     identity = np.eye(windows.shape[1])
     local = np.where(pairs, _continued(correlations, lags.max())[lags], identity)
-    weights = np.linalg.solve(local, identity[0])
+    weights = np.linalg.solve((1 - _FLOOR) * local + _FLOOR * identity, identity[0])
     weights /= np.sqrt(weights[:, :1])
     entries = (weights[present], (np.nonzero(present)[0], windows[present]))
     return scipy.sparse.csr_array(entries, shape=(len(windows),) * 2)

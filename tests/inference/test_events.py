@@ -75,3 +75,10 @@ def test_bad_events_name_their_cause(events, message):
 def test_data_without_times_is_refused():
     with pytest.raises(ValueError, match="tr="):
         bt.event_design(EVENTS, study(0).drop_vars("seconds"))
+
+
+def test_a_derivative_absorbs_a_small_delay():
+    design = bt.event_design(EVENTS, study(0), derivatives=True)
+    late = bt.event_design(EVENTS.assign(onset=EVENTS.onset + 0.5), study(0)).a
+    assert np.abs(late - design.a).max() > 0.05
+    assert_allclose(late, design.a - 0.5 * design["a derivative"], atol=0.015)

@@ -72,6 +72,21 @@ def test_a_response_in_most_rows_is_not_taken_for_the_null():
     assert found[800:].sum() < 0.05 * found.sum()
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(200) // 20 % 2])
+def test_a_contrast_of_the_runs_levels_is_judged_by_their_scatter(groups):
+    runs = np.arange(200) // 20
+    x = noise(2000) + np.random.default_rng(1).normal(size=(2000, 10))[:, runs]
+    assert 0.035 < (bt.row_tests(x, groups, runs=runs).p_value < 0.05).mean() < 0.065
+
+
+def test_data_that_was_filtered_elsewhere_keeps_its_signal():
+    sections = scipy.signal.butter(5, [0.04, 0.4], "band", output="sos")
+    x = noise(poles=(0.3,)) + np.outer(np.arange(1000) < 200, BLOCKS)
+    low = series_tests(scipy.signal.sosfiltfilt(sections, x), BLOCKS).p_value < 0.05
+    assert low[:200].mean() > 0.9
+    assert low[200:].mean() < 0.08
+
+
 def test_baselines_and_units_of_rows_change_nothing():
     x, rng = noise(200), np.random.default_rng(1)
     changed = (x + rng.normal(1000, 100, (200, 2))[:, RUNS]) * rng.lognormal(0, 2, (200, 1))
@@ -127,7 +142,7 @@ def test_the_noise_model_is_unbiased_bridges_censored_volumes_and_ends_with_the_
     x = np.hstack([noise(2000, 100, (0.7,), seed=run) for run in (0, 1)])[:, kept]
     factor = learn_whitening(design.residuals(x), design, Timing(runs, kept % 100)).toarray()
     expected = 0.7 ** np.abs(kept - kept[:, None]) * (runs == runs[:, None])
-    assert_allclose(np.linalg.inv(factor.T @ factor), expected, atol=0.03)
+    assert_allclose(np.linalg.inv(factor.T @ factor), expected, atol=0.04)
 
 
 def test_the_level_holds_with_a_quarter_of_the_volumes_censored(tmp_path):
