@@ -13,6 +13,8 @@ first call in a new process, on threads, with the compiled kernels on disk.
 
 import argparse
 import contextlib
+import gc
+import itertools
 import tempfile
 import time
 import warnings
@@ -59,7 +61,7 @@ def measure(
     problem: Problem, local: LocalCluster | None, clock: Clock, doors: list[str]
 ) -> dict[str, Visit]:
     visits: dict[str, Visit] = {}
-    for door in filter(problem.doors.__contains__, doors):
+    for door in doors:
         with Client(local) if door == CLUSTER else contextlib.nullcontext() as client:
             visits[door] = visit(problem, problem.doors[door], client, clock, warm=bool(visits))
     return visits
@@ -99,7 +101,7 @@ def parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, names, sizes = parser.add_argument, [*JOBS, "imports"], ["small", "large"]
-    add("--toy", action="store_true", help="tiny arrays, one worker and no R, in seconds")
+    add("--toy", action="store_true", help="tiny arrays, one door each and no R, in seconds")
     add("--only", nargs="+", choices=names, default=names, metavar="JOB", help=", ".join(names))
     add("--sizes", nargs="+", choices=sizes, default=sizes)
     add("--doors", nargs="+", choices=[*DOORS, "cold"], default=[*DOORS, "cold"])
@@ -140,23 +142,22 @@ def main() -> None:
             *("job", "input, chunks", "numpy", "xarray", "Zarr, threads", "Zarr, cluster", "error"),
             *("best peer: its error", "× limit", "passes", "peak MB", "cold: import + call"),
         )
-        for name in names:
-            for size in options.sizes:
-                with tempfile.TemporaryDirectory() as folder:
-                    problem = JOBS[name](Setup(size, Path(folder), rscripts))
-                    visits = measure(problem, local, clock, options.doors)
-                    if not visits:
-                        continue
-                    rival = best_rival(
-                        problem, next(iter(visits.values())), clock, options.patience
-                    )
-                    cold = ()
-                    if "cold" in options.doors and (
-                        size == "small" or (options.toy and name == "svd")
-                    ):
-                        door = THREADS if THREADS in problem.doors else next(iter(problem.doors))
-                        cold = first_call(problem, problem.doors[door])
-                    row(*report(name, problem, visits, rival, rate), " + ".join(map(brief, cold)))
+        gc.freeze()  # Each visit starts with a collection, which need not search the imports.
+        for turn, (name, size) in enumerate(itertools.product(names, options.sizes)):
+            with tempfile.TemporaryDirectory() as folder:
+                problem = JOBS[name](Setup(size, Path(folder), rscripts))
+                doors = [door for door in options.doors if door in problem.doors]
+                if not doors:
+                    continue
+                if options.toy:
+                    doors = [doors[turn % len(doors)]]
+                visits = measure(problem, local, clock, doors)
+                rival = best_rival(problem, visits[doors[0]], clock, options.patience)
+                cold = ()
+                if "cold" in options.doors and (size == "small" or (options.toy and turn == 0)):
+                    door = THREADS if THREADS in problem.doors else doors[0]
+                    cold = first_call(problem, problem.doors[door])
+                row(*report(name, problem, visits, rival, rate), " + ".join(map(brief, cold)))
 
 
 if __name__ == "__main__":

@@ -93,8 +93,8 @@ def cur(setup: Setup) -> Problem:
     )
 
 
-def _completion(function: str, setup: Setup, shape: tuple[int, int], chunking: str) -> Problem:
-    truth, rank = completion.low_rank(shape, 6, 0.3), 6
+def _completion(function: str, setup: Setup, truth: np.ndarray, chunking: str) -> Problem:
+    rank = 6
     x = completion.hide(truth, 0.3)
     iterated = partial(completion.iterated, completion.truncated_svd, x, rank)
     return Problem(
@@ -109,11 +109,17 @@ def _completion(function: str, setup: Setup, shape: tuple[int, int], chunking: s
 
 
 def fraa(setup: Setup) -> Problem:
-    return _completion("fraa", setup, setup.pick((60, 30), (700, 90), (20_000, 300)), "columns")
+    truth = completion.low_rank(setup.pick((60, 30), (700, 90), (20_000, 300)), 6, 0.3)
+    return _completion("fraa", setup, truth, "columns")
 
 
 def ifraa(setup: Setup) -> Problem:
-    return _completion("ifraa", setup, setup.pick((60, 30), (700, 90), (8000, 200)), "shards")
+    """Rows in three clusters, each of rank 2."""
+    rng = np.random.default_rng(3)
+    n_rows, n_columns = setup.pick((60, 30), (700, 90), (8000, 200))
+    scores = rng.normal(size=(n_rows, 6)) * (np.arange(6) // 2 == rng.integers(3, size=(n_rows, 1)))
+    truth = scores @ rng.normal(size=(6, n_columns)) + 0.3 * rng.normal(size=(n_rows, n_columns))
+    return _completion("ifraa", setup, truth, "shards")
 
 
 def sparse_covariance(setup: Setup) -> Problem:
