@@ -84,7 +84,9 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     scores = residuals @ vectors
     overlap = redundancy(_whitened_sketch(scores, seed))
     shrinkage, trust = _best_shrinkage(levels, df, n_rows / overlap)
-    width = vectors.shape[1]
+    width, spherical = vectors.shape[1], bool(unevenness <= chance)
+    if spherical:
+        shrinkage[:] = trust[:] = 0
     if not design.is_comparison:
         # A factor that lines up with the mean better than chance allows is the signal itself.
         signal = np.flatnonzero(np.abs(contrasts @ scores) * np.sqrt(df) > 2 * levels[:width])
@@ -135,7 +137,7 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     return Learned(
         replace(model, offsets=offsets + intercept * design.direction, slopes=slopes),
         min(1.0, kept.sum() ** 2 / (kept @ kept) * (1 / df + 1 / n_rows)),
-        replace(belief, trusted=bool(unevenness <= chance)),
+        replace(belief, trusted=spherical),
         (in_sample - predicted) * spreads,
         1 / (1 - leverages),
         to_contrast,

@@ -18,14 +18,16 @@ _N_BINS = 140
 _SCALE_STEP = 0.05
 _N_ITER = 40
 _N_POINTS = 400
-_LEAST_DOUBT = 0.004
+_LEAST_DOUBT, _BELL_REACH = 0.004, 4
 #: What a share of rows at each shift costs the log prior. Without it a narrow null with small
 #: shifts imitates a wide one, and wins by fitting the histogram's noise. It costs more where
 #: theory no longer says how wide the null is.
 _NEAR_COSTS = np.r_[0, np.full(2 * len(_STEPS), 15.0), 0]
-_WIDE_COSTS = np.r_[0, 250 / _SHIFTS[1:] ** 2, 0]
+_WIDE_COSTS = np.r_[0, 200 / _SHIFTS[1:] ** 2, 0]
 #: No histogram is worth more independent rows, since small faults of the model would then decide.
 _MOST_EVIDENCE = 3000
+#: At this many independent rows the scale's variance is doubled, as their number is itself a guess.
+_SCANT_EVIDENCE = 100
 #: The prior density of a log scale above the theoretical one; near theory the mass is one.
 _WIDE_DENSITY = 0.6
 #: The loss of log likelihood at which a trusted theoretical null is given up.
@@ -79,7 +81,7 @@ def fit_null(statistics: np.ndarray, df: float, belief: Belief) -> Mixture:
     near_costs, wide_costs = charged * _NEAR_COSTS, charged * _WIDE_COSTS
     spread = np.quantile(np.abs(statistics), 0.6) / ndtri(0.8)
     widest = np.log(max(min(1.5 * spread, belief.ceiling), 1.2))
-    near = max(belief.doubt, _LEAST_DOUBT) * np.linspace(-4, 4, 9)
+    near = max(belief.doubt, _LEAST_DOUBT) * np.arange(-_BELL_REACH, _BELL_REACH + 1)
     wide = np.arange(max(widest - 2.5, 0), widest + _SCALE_STEP, _SCALE_STEP)
     # The last mixture has the theoretical scale, and no costs.
     logs = np.r_[near, wide, 0]
@@ -93,19 +95,25 @@ def fit_null(statistics: np.ndarray, df: float, belief: Belief) -> Mixture:
     fits = evidence * likelihoods - np.vecdot(costs, weights)
     # Whether theory holds is judged at equal costs.
     strict = evidence * likelihoods - weights @ wide_costs
-    fits[: len(near)] += strict[: len(near)].max() - fits[: len(near)].max()
-    near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
-    grid = np.r_[near_grid, wide_grid]
-    profile = np.r_[
-        CubicSpline(near, fits[: len(near)])(near_grid),
-        CubicSpline(wide, fits[len(near) : -1])(wide_grid),
-    ]
-    bell = np.exp(-(np.linspace(-4, 4, _N_POINTS) ** 2) / 2)
-    prior = np.r_[bell / bell.sum(), np.full(_N_POINTS, _WIDE_DENSITY * np.ptp(wide) / _N_POINTS)]
-    posterior = prior * np.exp(profile - profile.max())
-    mean = np.average(grid, weights=posterior)
-    variance = float(np.average((grid - mean) ** 2, weights=posterior))
+    near_fits, wide_fits = np.split(fits[:-1], [len(near)])
+    near_fits += strict[: len(near)].max() - near_fits.max()
+    mean, variance = _posterior_moments(near, near_fits, wide, wide_fits)
+    variance *= 1 + _SCANT_EVIDENCE / evidence
     return Mixture(float(np.exp(mean)), weights[np.abs(logs - mean).argmin()], df, variance)
+
+
+def _posterior_moments(
+    near: np.ndarray, near_fits: np.ndarray, wide: np.ndarray, wide_fits: np.ndarray
+) -> tuple[float, float]:
+    """The log scale's mean and variance, under a prior that is a bell over the scales ``near``
+    theory and flat over the ``wide`` ones."""
+    near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
+    fits = np.r_[CubicSpline(near, near_fits)(near_grid), CubicSpline(wide, wide_fits)(wide_grid)]
+    bell = np.exp(-(np.linspace(-_BELL_REACH, _BELL_REACH, _N_POINTS) ** 2) / 2)
+    prior = np.r_[bell / bell.sum(), np.full(_N_POINTS, _WIDE_DENSITY * np.ptp(wide) / _N_POINTS)]
+    grid, posterior = np.r_[near_grid, wide_grid], prior * np.exp(fits - fits.max())
+    mean = float(np.average(grid, weights=posterior))
+    return mean, float(np.average((grid - mean) ** 2, weights=posterior))
 
 
 def _best_mixtures(

@@ -18,6 +18,7 @@ from big_trcm.inference.variances import VariancePrior
 from big_trcm.linalg.noise import normal_at
 
 FEWEST_ROWS = 50
+_NOTABLE_SCALE = 1.3
 SAMPLING_COPIES, TESTING_BYTES = 4, 48
 # The sample's size depends on the data's shape alone, so that `memory` changes no result.
 _SAMPLE_ROWS, _SAMPLE_CELLS, _SERIES_CELLS = 20_000, 2**22, 2**19
@@ -150,6 +151,12 @@ def gls_tests(
         variances, doubt = _null_variances(found, moderated, float(np.median(df)), learned)
         df = df / (1 + 2 * doubt * df)
     scale = float(np.sqrt(np.median(variances / theory))) if empirical else 1.0
+    if scale > _NOTABLE_SCALE:
+        notes["note"] = (
+            f"The statistics are {scale:.2f} times as wide as theory says, and rows were tested "
+            "against that. Batches that line up with the contrast do this, and so do effects in a "
+            "third of the rows or more. If the samples are independent, pass null='theoretical'."
+        )
     notes |= {"null": "empirical" if empirical else "theoretical", "null_scale": scale}
     notes |= {"prior_df": float(prior.df), "time_series": timing is not None}
     size = model.design.size * sample.unit
