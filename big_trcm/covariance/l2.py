@@ -42,9 +42,17 @@ def l2_from_samples(samples: np.ndarray, penalty: float, max_rank: int) -> LowRa
     lifted = _lift(values, floor)
     rank = min(max_rank, int((values > _LEAST_RELATIVE_FLOOR * values[-1]).sum()))
     cut = len(values) - rank
-    noise = floor + (lifted[:cut] - floor).sum() / max(size - rank, 1)
     leading = scaled @ vectors[:, cut:] / np.sqrt(values[cut:]) if tall else vectors[:, cut:]
-    loadings = leading * np.sqrt(np.maximum(lifted[cut:] - noise, 0))
+    return evenly_completed(leading, lifted[cut:], floor, (lifted[:cut] - floor).sum())
+
+
+def evenly_completed(
+    vectors: np.ndarray, variances: np.ndarray, floor: float, excess: float
+) -> LowRankPlusDiagonal:
+    """These variances along the vectors. Other directions have ``floor``, and share ``excess``."""
+    size, rank = vectors.shape
+    noise = floor + excess / max(size - rank, 1)
+    loadings = vectors * np.sqrt(np.maximum(variances - noise, 0))
     return LowRankPlusDiagonal(loadings, np.full(size, noise))
 
 

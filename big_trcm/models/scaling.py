@@ -164,18 +164,23 @@ def _refuse_markers(
         )
 
 
-def _additive_fit(values: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
-    """Fit row plus column means to ``values``, which are zero in the gaps. Returns the row means
-    and the root mean square of what is left."""
-    weights = observed.astype(float)
+def additive_means(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Row and column means by least squares. ``values`` and ``weights`` are zero in the gaps."""
     row_counts, column_counts = weights.sum(axis=1), np.maximum(weights.sum(axis=0), 1)
-    if row_counts.max() == 1:  # Row means would explain everything, and predict nothing.
-        return np.zeros(len(values)), float(np.sqrt(np.vdot(values, values) / len(values)))
     row_sums, column_sums = values.sum(axis=1), values.sum(axis=0)
     column_means = column_sums / column_counts
     for _ in range(30):
         row_means = (row_sums - weights @ column_means) / row_counts
         column_means = (column_sums - row_means @ weights) / column_counts
+    return row_means, column_means
+
+
+def _additive_fit(values: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, float]:
+    """The row means of `additive_means`, and the root mean square of what is left."""
+    if observed.sum(axis=1).max() == 1:  # Row means would explain everything, and predict nothing.
+        return np.zeros(len(values)), float(np.sqrt(np.vdot(values, values) / len(values)))
+    weights = observed.astype(float)
+    row_means, column_means = additive_means(values, weights)
     left = values - row_means[:, None]
     left -= column_means
     left *= weights

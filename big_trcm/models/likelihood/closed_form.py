@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from big_trcm.covariance.l2 import evenly_completed
 from big_trcm.linalg.operators import LowRankPlusDiagonal
 from big_trcm.models.likelihood.spectrum import Spectrum
 
@@ -31,8 +32,5 @@ def with_floor(vectors: np.ndarray, variances: np.ndarray, n_discarded: int) -> 
     Outside the vectors, the discarded directions are unknown, so their variance is spread evenly.
     Counting them as empty would give them the highest precision of all.
     """
-    size, rank = vectors.shape
-    discarded, empty = variances[rank:]
-    floor = empty + (discarded - empty) * n_discarded / max(size - rank, 1)
-    loadings = vectors * np.sqrt(np.maximum(variances[:rank] - floor, 0))
-    return LowRankPlusDiagonal(loadings, np.full(size, floor))
+    discarded, empty = variances[-2:]
+    return evenly_completed(vectors, variances[:-2], empty, (discarded - empty) * n_discarded)

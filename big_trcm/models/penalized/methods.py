@@ -19,13 +19,13 @@ from big_trcm.models.likelihood.spectrum import Spectrum
 from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.penalized.recipe import Recipe
 from big_trcm.models.penalized.window import Trial, Window
+from big_trcm.models.scaling import additive_means
 
 Structures = tuple[Structure, ...]
 
 # The row model learns a dense covariance of the long side, which pays only if that is short.
 _LONGEST_ROW_MODEL = 512
 _SOLVER_STEPS = 10_000
-_CENTRINGS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,12 +152,10 @@ def _marginals(problem: Problem, structures: Structures) -> list[Structures]:
 
 
 def plain_means(values: np.ndarray) -> Terms:
-    """Row and column means over the observed cells, by centring each way in turn."""
-    rows = np.zeros((len(values), 1))
-    for _ in range(_CENTRINGS):
-        columns = np.nanmean(values - rows, axis=0, keepdims=True)
-        rows = np.nanmean(values - columns, axis=1, keepdims=True)
-    return rows, columns
+    """Row and column means over the observed cells."""
+    observed = ~np.isnan(values)
+    rows, columns = additive_means(np.where(observed, values, 0), observed.astype(float))
+    return rows[:, None], columns[None]
 
 
 def _filled_with_means(values: np.ndarray) -> np.ndarray:
