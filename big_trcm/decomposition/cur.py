@@ -12,6 +12,7 @@ import pandas as pd
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result
+from big_trcm.data.resuming import resuming
 from big_trcm.decomposition.costs import cur_costs
 from big_trcm.decomposition.cur_passes import Matrix, by_singular_vectors, by_volume, join
 from big_trcm.decomposition.svd_labels import label_factor, move_components
@@ -24,6 +25,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
+from big_trcm.storage.locations import Location
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +97,7 @@ def cur(
     variable: Hashable | None = None,
     memory: int | str | None = None,
     scratch: str | os.PathLike[str] | None = None,
+    checkpoint: Location | None = None,
     seed: int = 0,
     rtol: float = 1e-4,
     max_iter: int = 300,
@@ -116,7 +119,7 @@ def cur(
         How many random choices compete with a greedy one for the cheap core.
     rtol, max_iter
         For the SVD behind the best core.
-    dim, variable, memory, scratch, seed, progress
+    dim, variable, memory, scratch, checkpoint, seed, progress
         As in `svd`.
 
     Returns
@@ -135,6 +138,7 @@ def cur(
     >>> list(result.row_labels), list(result.column_labels), result.relative_error < 1e-12
     (['q', 'r'], ['b', 'c'], True)
     """
+    call = dict(locals())
     check_stopping(rtol, max_iter)
     check_seed(seed)
     _check_choices(core, n_trials)
@@ -147,7 +151,7 @@ def cur(
     counts = (n_rows, n_columns) if tall else (n_columns, n_rows)
     error, n_iter = 0.0, 0
 
-    with Engine(memory, scratch, progress) as engine:
+    with Engine(memory, scratch, progress) as engine, resuming(engine, "cur", data, call):
         admit(engine, cur_costs, data, layout, counts, core, max_iter)
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         matrix = Matrix.of(engine, blocks if blocks.shelves else cache(engine, blocks))
