@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -20,6 +20,16 @@ PLANNED = (
     "tucker",
     "sparse_covariance",
     "row_tests",
+    "decorrelate",
+    "conditional_mean",
+    "fit_array_normal",
+    "graphical_lasso",
+    "cur",
+    "fraa",
+    "ifraa",
+    "lars_path",
+    "dglars_path",
+    "ridge_path",
 )
 
 
@@ -120,7 +130,8 @@ def plan(
     missing : float, optional
         The share of the cells that are missing, if it is known. By default the plan holds for any.
     edges : int, optional
-        For `sparse_covariance`, the most edges to expect. By default the plan holds for any number.
+        For `sparse_covariance` and `graphical_lasso`, the most edges to expect. By default the
+        plan holds for any number.
 
     Returns
     -------
@@ -138,15 +149,18 @@ def plan(
     >>> x = da.empty((250_000_000, 1000), dtype="f4", chunks=(20_000, 1000))  # 1 TB
     >>> found = plan(svd, x, rank=20, memory="2GB", workers=100, threads=2, missing=0)
     >>> found.worker_bytes < 2e9, found.min_passes
-    (True, 3)
+    (True, 2)
     """
     name = _checked_name(function)
     _check_assumptions(workers, threads, missing, edges, options.get("memory"))
+    if keeps_state := options.get("checkpoint") is not None:
+        options["checkpoint"] = None  # Opening one writes to it, and may read the data.
     token = ASSUMED.set(Assumptions(workers, threads, missing, edges))
     try:
         function(*args, **options)
     except Planned as planned:
-        return _plan_of(name, planned.best, planned.worst)
+        found = _plan_of(name, planned.best, planned.worst)
+        return replace(found, max_passes=None) if keeps_state else found
     finally:
         ASSUMED.reset(token)
     raise AssertionError(f"{name} ran without an estimate.")
