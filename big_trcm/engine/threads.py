@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import scipy.linalg  # noqa: F401  (loads its own BLAS, which the controller must find)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -36,9 +36,24 @@ def process_wide(setting: Setting) -> Setting:
 
 
 @process_wide
-def serial_blas() -> AbstractContextManager[Any]:
+@contextmanager
+def serial_blas() -> Iterator[None]:
     """Keep BLAS from oversubscribing cores that tasks already use."""
-    return _controller().limit(limits=1, user_api="blas")
+    with _in_control():
+        limiter = _controller().limit(limits=1, user_api="blas")
+    try:
+        yield
+    finally:
+        with _in_control():
+            limiter.restore_original_limits()
+
+
+@contextmanager
+def _in_control() -> Iterator[None]:
+    """threadpoolctl heeds only the first thread that set OpenBLAS's limit, and ours take turns."""
+    OpenBLASController.clear_controlling_thread(force=True)
+    yield
+    OpenBLASController.clear_controlling_thread()
 
 
 @functools.cache
