@@ -22,7 +22,7 @@ def _field(shape: tuple[int, int]) -> np.ndarray:
     return Field(*shape, knots=12, block_rows=shape[0]).block(0)[0].astype(float)
 
 
-def _impute(setup: Setup, **options: object) -> Problem:
+def impute(setup: Setup) -> Problem:
     shape, chunking = setup.pick(
         ((60, 12), "rows"), ((1200, 50), "tiles"), ((9000, 100), "columns")
     )
@@ -31,7 +31,6 @@ def _impute(setup: Setup, **options: object) -> Problem:
     return Problem(
         "impute",
         **of_array(setup, x, chunking),
-        options=options,
         answer=np.asarray,
         error=lambda filled: matrices.rmse(filled, truth, x),
         peers=[
@@ -39,16 +38,6 @@ def _impute(setup: Setup, **options: object) -> Problem:
             single("IterativeImputer", partial(imputers.iterative, max_iter=2), x),
         ],
     )
-
-
-def impute(setup: Setup) -> Problem:
-    return _impute(setup)
-
-
-def impute_quick(setup: Setup) -> Problem:
-    """With its settings given, as the peers have theirs, so that no model is chosen."""
-    model = {"rows": "neighbors", "columns": "diagonal", "ridge": 0.01, "n_neighbors": 8}
-    return _impute(setup, **model)
 
 
 def fit_trcm(setup: Setup) -> Problem:
@@ -173,7 +162,6 @@ def eta(setup: Setup) -> Problem:
 
 JOBS = [
     impute,
-    impute_quick,
     fit_trcm,
     conditional_mean,
     fit_array_normal,

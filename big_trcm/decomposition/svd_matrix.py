@@ -140,6 +140,7 @@ class SparsePiece:
 
     @classmethod
     def of(cls, entries: Any, rows: Adjustment, columns: Adjustment) -> "SparsePiece":
+        entries, rows, columns = _shifted_where_full(entries, rows, columns)
         left, right = (
             np.column_stack([np.ones(size), np.zeros(size) if side.shift is None else side.shift])
             for side, size in zip((rows, columns), entries.shape, strict=True)
@@ -193,9 +194,32 @@ def _on_band(
         return kernel(Band(tiles, places, height, rows, columns, masked), *by_row, *shared)
 
 
+def _shifted_where_full(
+    entries: scipy.sparse.csr_array, rows: Adjustment, columns: Adjustment
+) -> tuple[scipy.sparse.csr_array, Adjustment, Adjustment]:
+    """Take the shift out of lines that store every cell, before a large one can cancel digits.
+
+    In any other line a zero makes the spread comparable to the mean.
+    """
+    values, (height, width) = entries.data, entries.shape
+    if rows.shift is not None and (full := np.diff(entries.indptr) == width).any():
+        values = values - (rows.shift * full).repeat(np.diff(entries.indptr))
+        rows = Adjustment(rows.shift * ~full, rows.factor)
+    if (
+        columns.shift is not None
+        and (full := np.bincount(entries.indices, minlength=width) == height).any()
+    ):
+        values = values - (columns.shift * full)[entries.indices]
+        columns = Adjustment(columns.shift * ~full, columns.factor)
+    return _with_values(entries, values), rows, columns
+
+
+def _with_values(entries: scipy.sparse.csr_array, values: np.ndarray) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((values, entries.indices, entries.indptr), shape=entries.shape)
+
+
 def _scaled(entries: scipy.sparse.csr_array, factors: np.ndarray) -> scipy.sparse.csr_array:
-    parts = entries.data * factors, entries.indices, entries.indptr
-    return scipy.sparse.csr_array(parts, shape=entries.shape)
+    return _with_values(entries, entries.data * factors)
 
 
 def _adjust(piece: np.ndarray, rows: Adjustment, columns: Adjustment, masked: bool) -> np.ndarray:

@@ -124,8 +124,8 @@ def reciprocal(values: np.ndarray) -> np.ndarray:
 
 
 def _zero_if_constant(scale: np.ndarray, mean: np.ndarray | None, source: Sweeper) -> np.ndarray:
-    # What is left of a constant line is the rounding error of its mean, or of its sum of squares.
-    rounding = 1e-6 if source.sparse else max(np.finfo(source.tiles.dtype).eps / 2, 1e-14)
+    # What is left of a constant line is the rounding error of its mean.
+    rounding = max(np.finfo(source.tiles.dtype).eps / 2, 1e-14)
     return scale if mean is None else np.where(scale > rounding * np.abs(mean), scale, 0)
 
 

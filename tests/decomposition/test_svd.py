@@ -331,3 +331,14 @@ def test_a_data_array_of_weights_is_matched_to_a_frame_by_label():
     weights = pd.Series(np.arange(1.0, 21), x.columns)
     found = bt.svd(x, 2, column_weights=weights[::-1].to_xarray())
     np.testing.assert_allclose(found.s, bt.svd(x, 2, column_weights=weights).s)
+
+
+@pytest.mark.parametrize("scale", [None, "columns"])
+@pytest.mark.parametrize("shape", [(300, 40), (40, 300)])
+def test_a_large_offset_in_a_sparse_matrix_is_centered_away(shape, scale):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape) * (rng.random(shape) < 0.2)
+    x[:, :5] += 1e9 + 3 * rng.normal(size=(len(x), 1))
+    x[:, 5] = 0.1
+    found = bt.svd(scipy.sparse.csr_array(x), 3, center="columns", scale=scale)
+    np.testing.assert_allclose(found.s, bt.svd(x, 3, center="columns", scale=scale).s, rtol=1e-4)
