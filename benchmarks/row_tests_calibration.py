@@ -80,13 +80,14 @@ def main() -> None:
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--replicates", type=int, default=200)
     parser.add_argument("--base", action="store_true", help="only the base setting of each noise")
+    parser.add_argument("--noise", nargs="*", choices=SIMULATED + REAL, help="only these")
     args = parser.parse_args()
     if args.toy:
         args.methods, args.replicates, args.base = METHODS[:2], 2, True
     scores, everything = Scores(args.results), []
     needs_r = any("limma" in method for method in args.methods)
     with r_peers() if needs_r else contextlib.nullcontext() as limma:
-        for noise in SIMULATED + (REAL if args.data else []):
+        for noise in args.noise or SIMULATED + (REAL if args.data else []):
             shown = METHODS if noise == "aligned AR" else METHODS[:-1]
             table(f"{noise}: false discovery proportion / power", "setting", *shown)
             for case in cases(noise)[: 1 if args.base else None]:

@@ -16,14 +16,14 @@ _SHIFTS = np.r_[0, _STEPS, -_STEPS]
 _REACH = 11.0
 _N_BINS = 140
 _SCALE_STEP = 0.05
-_N_ITER = 40
+_N_ITER = 60
 _N_POINTS = 400
 _LEAST_DOUBT, _BELL_REACH = 0.004, 4
 #: What a share of rows at each shift costs the log prior. Without it a narrow null with small
 #: shifts imitates a wide one, and wins by fitting the histogram's noise. It costs more where
 #: theory no longer says how wide the null is.
 _NEAR_COSTS = np.r_[0, np.full(2 * len(_STEPS), 15.0), 0]
-_WIDE_COSTS = np.r_[0, 200 / _SHIFTS[1:] ** 2, 0]
+_WIDE_COSTS = np.r_[0, 140 / _SHIFTS[1:] ** 2, 0]
 #: No histogram is worth more independent rows, since small faults of the model would then decide.
 _MOST_EVIDENCE = 3000
 #: At this many independent rows the scale's variance is doubled, as their number is itself a guess.
@@ -33,6 +33,8 @@ _WIDE_DENSITY = 0.6
 #: The loss of log likelihood at which a trusted theoretical null is given up.
 _AGAINST_THEORY = 4.0
 _LEAST_NULL_SHARE = 0.7
+#: In posterior standard deviations, as measured on normal statistics.
+_BOUNDARY_BIAS = 0.8
 _N_PROBES = 128
 _SIGNIFICANT = 15.0
 
@@ -97,23 +99,27 @@ def fit_null(statistics: np.ndarray, df: float, belief: Belief) -> Mixture:
     strict = evidence * likelihoods - weights @ wide_costs
     near_fits, wide_fits = np.split(fits[:-1], [len(near)])
     near_fits += strict[: len(near)].max() - near_fits.max()
-    mean, variance = _posterior_moments(near, near_fits, wide, wide_fits)
-    variance *= 1 + _SCANT_EVIDENCE / evidence
-    return Mixture(float(np.exp(mean)), weights[np.abs(logs - mean).argmin()], df, variance)
+    mean, variance, is_wide = _posterior_moments(near, near_fits, wide, wide_fits)
+    best = weights[np.abs(logs - mean).argmin()]
+    # Where small shifts are not needed, their weights can err only upwards, and narrow the null.
+    needed = best[:-1] @ ((_SHIFTS != 0) & (np.abs(_SHIFTS) < 3)) / max(1 - best[0], 1e-9)
+    mean += _BOUNDARY_BIAS * is_wide * (1 - needed) ** 2 * np.sqrt(variance)
+    return Mixture(float(np.exp(mean)), best, df, variance * (1 + _SCANT_EVIDENCE / evidence))
 
 
 def _posterior_moments(
     near: np.ndarray, near_fits: np.ndarray, wide: np.ndarray, wide_fits: np.ndarray
-) -> tuple[float, float]:
-    """The log scale's mean and variance, under a prior that is a bell over the scales ``near``
-    theory and flat over the ``wide`` ones."""
+) -> tuple[float, float, float]:
+    """The log scale's mean and variance, and the probability that it is wide, under a prior that
+    is a bell over the scales ``near`` theory and flat over the ``wide`` ones."""
     near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
     fits = np.r_[CubicSpline(near, near_fits)(near_grid), CubicSpline(wide, wide_fits)(wide_grid)]
     bell = np.exp(-(np.linspace(-_BELL_REACH, _BELL_REACH, _N_POINTS) ** 2) / 2)
     prior = np.r_[bell / bell.sum(), np.full(_N_POINTS, _WIDE_DENSITY * np.ptp(wide) / _N_POINTS)]
     grid, posterior = np.r_[near_grid, wide_grid], prior * np.exp(fits - fits.max())
-    mean = float(np.average(grid, weights=posterior))
-    return mean, float(np.average((grid - mean) ** 2, weights=posterior))
+    posterior /= posterior.sum()
+    mean = float(posterior @ grid)
+    return mean, float(posterior @ (grid - mean) ** 2), float(posterior[_N_POINTS:].sum())
 
 
 def _best_mixtures(
