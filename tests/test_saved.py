@@ -60,7 +60,9 @@ def test_this_version_has_a_sample_of_every_recipe_and_saved_type():
     assert set(map(name_of, samples)) == set(RECIPES), "Run python -m tests.saved.add"
     records = b"".join(files_of(sample)["store.zarr/_big_trcm/zarr.json"] for sample in samples)
     classes = set(re.findall(r'"class": *"(\w+)"', records.decode()))
-    assert classes == {cls.__name__ for cls in SAVED_TYPES}, "Add to tests/saved/recipes.py"
+    assert classes == {cls.__name__ for cls in (*SAVED_TYPES, bt.Ratings)}, (
+        "Add to tests/saved/recipes.py"
+    )
 
 
 def test_no_sample_names_a_place_on_the_machine_that_wrote_it():
