@@ -20,6 +20,8 @@ _GROUPING_BYTES = 130
 _SAMPLE_BYTES, _TRIALS_ALIVE = 28, 6
 # The search hides about this share of the sample's cells.
 _HELD_OUT = 0.1
+# Factors are made among a task's temporaries, and keep the pages around them from being returned.
+_SCATTERED = 1.75
 
 
 def fit_costs(
@@ -76,7 +78,7 @@ def _book_patchwise(
 
     factors = n_rows * _factor_bytes(request, min(size, width), patches.n_bands)
     factors = costs.either(0, factors + 4 * n_rows * (rank_kept(n_rows, width) + 1) + 32 * dense)
-    costs.hold(factors, "the covariance between the rows")
+    costs.hold(_SCATTERED * factors, "the covariance between the rows")
     fills = 4 * costs.missing * n_rows * width
     last, _ = costs.shelf(fills, certain=False), costs.shelf(fills, certain=False)
     steps = 2 + ("autoregressive" in request.rows)
