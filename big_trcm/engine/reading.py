@@ -14,9 +14,10 @@ import zarr
 from xarray.backends.zarr import ZarrArrayWrapper
 from xarray.core import indexing
 from zarr.codecs import BloscCodec, BytesCodec, GzipCodec, ZstdCodec
-from zarr.storage import LocalStore
+from zarr.storage import FsspecStore, LocalStore, StorePath
 
 from big_trcm.storage.encoded import EncodedChunks, has_usual_shards
+from big_trcm.storage.locations import is_url, locate
 from big_trcm.storage.record import check_in_sight
 
 _SMALL_CHUNK = 2**18
@@ -35,7 +36,16 @@ def stored_source(values: da.Array) -> Any:
     source = layers[key].get(key)
     if isinstance(source, indexing.ImplicitToExplicitIndexingAdapter):
         return _unwrapped(source)
-    return source if isinstance(source, zarr.Array) else None
+    return _on_local_store(source) if isinstance(source, zarr.Array) else None
+
+
+def _on_local_store(array: Any) -> zarr.Array:
+    """Dask opens even a local path through fsspec, which the direct way of reading cannot use."""
+    location = locate(array.store) if type(array.store) is FsspecStore else None
+    if location is None or is_url(location):
+        return array
+    path = StorePath(LocalStore(location, read_only=True), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, path))
 
 
 def _unwrapped(source: Any) -> Any:

@@ -70,6 +70,13 @@ def test_small_chunks_are_read_as_zarr_reads_them(options, tmp_path):
         reading.read_box(stored, np.s_[:, :, :])
 
 
+def test_a_path_that_dask_opened_is_read_directly(tmp_path, monkeypatch):
+    zarr.create_array(tmp_path, name="x", data=VALUES, chunks=(300, 250))
+    source = reading.stored_source(da.from_zarr(tmp_path, component="x"))
+    monkeypatch.setattr(zarr.Array, "__getitem__", None)
+    np.testing.assert_array_equal(reading.read_box(source, BOXES[0]), VALUES)
+
+
 def test_only_an_untouched_store_is_read_directly(tmp_path):
     stored = zarr.create_array(tmp_path, data=VALUES, chunks=(300, 250))
     for values in da.from_zarr(stored), bt.open_array(tmp_path).data:
