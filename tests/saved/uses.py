@@ -74,6 +74,7 @@ def model(fit):
         "log_likelihood": fit.log_likelihood(x),
         "sphere": fit.sphere(x),
         "sample": np.isfinite(fit.sample()),
+        "validation_curve": fit.validation_curve,
     }
     if x.ndim == 2:
         answers["new rows"] = fit.impute(with_gaps(table(3, start=50))).filled
