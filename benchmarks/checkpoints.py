@@ -22,10 +22,10 @@ from big_trcm.storage.checkpoints import Folder
 def jobs(directory: Path, scale: float) -> dict[str, Callable[..., Any]]:
     rng = np.random.default_rng(0)
 
-    def stored(name: str, n_rows: int, *others: int, gaps: float = 0.0) -> Path:
+    def stored(name: str, n_rows: int, *others: int, gaps: float = 0.0, rank: int = 30) -> Path:
         n_rows, width = max(int(n_rows * scale), 40), int(np.prod(others))
-        loadings = rng.normal(size=(30, width)) / np.arange(1, 31)[:, None]
-        x = rng.normal(size=(n_rows, 30)) @ loadings + rng.normal(size=(n_rows, width))
+        loadings = rng.normal(size=(rank, width)) / np.arange(1, rank + 1)[:, None]
+        x = rng.normal(size=(n_rows, rank)) @ loadings + rng.normal(size=(n_rows, width))
         x[rng.random(x.shape) < gaps] = np.nan
         values = x.astype(np.float32).reshape(n_rows, *others)
         zarr.create_array(directory / name, data=values, fill_value=np.nan)
@@ -33,14 +33,14 @@ def jobs(directory: Path, scale: float) -> dict[str, Callable[..., Any]]:
 
     side = min(scale**0.5, 1)
     shape = int(60_000 * side), int(3_000 * side)
-    ratings = bt.generate_ratings(shape, int(5e6 * scale), rank=8).ratings
+    ratings = bt.generate_ratings(shape, int(3e6 * scale), rank=8).ratings
     job = functools.partial
     return {
-        "impute": job(bt.impute, stored("a", 200_000, max(int(100 * side), 6), gaps=0.2), std=True),
+        "impute": job(bt.impute, stored("a", 100_000, max(int(100 * side), 6), gaps=0.2), std=True),
         "ratings": job(bt.fit_trcm, ratings),
         "svd": job(bt.svd, stored("b", 10_000, int(5_000 * side)), 10),
         "tucker": job(bt.tucker, stored("c", 2_000, *[max(int(100 * side), 6)] * 2, gaps=0.1), 5),
-        "sparse_covariance": job(bt.sparse_covariance, stored("d", 60_000, 200), 1.0),
+        "sparse_covariance": job(bt.sparse_covariance, stored("d", 60_000, 200, rank=0), 0.3),
     }
 
 

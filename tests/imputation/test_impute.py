@@ -27,9 +27,10 @@ def reference():
 @pytest.fixture
 def small_patches(monkeypatch):
     """Makes a few thousand rows take the path of millions."""
-    monkeypatch.setattr(
-        "big_trcm.models.fitting.patch_shape", lambda layout: (512, layout.matrix_shape[1])
-    )
+    for module in ("fitting", "costs"):
+        monkeypatch.setattr(
+            f"big_trcm.models.{module}.patch_shape", lambda layout: (512, layout.matrix_shape[1])
+        )
 
 
 def test_comes_close_to_the_true_model():
