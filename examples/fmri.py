@@ -7,7 +7,7 @@ condition and run: the slice of Haxby et al. (2001) that comes with PyMVPA, unde
 Without a folder, the example generates such files. The maps go to fmri-output/.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import nibabel
@@ -42,8 +42,11 @@ def events_of(volumes):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("haxby", nargs="?", type=Path, help="the folder with Haxby's slice")
+    given = parser.parse_args().haxby
     OUTPUT.mkdir(exist_ok=True)
-    folder = Path(sys.argv[1]) if len(sys.argv) > 1 else generate(OUTPUT)
+    folder = given or generate(OUTPUT)
     volumes = pd.read_csv(folder / "attributes_literal.txt", sep=" ", names=["trial_type", "run"])
 
     x = bt.read_nifti(
@@ -57,6 +60,7 @@ def main():
     found = table[table.q_value <= 0.05]
     print(f"{len(table)} voxels × {x.sizes['time']} volumes. At q = 0.05:")
     print(f"{(found.effect > 0).sum()} prefer faces, and {(found.effect < 0).sum()} prefer houses")
+    print(f"The maps of effects, statistics and q-values are in {OUTPUT.resolve()}")
     print("\nShare of made-up designs that find anything, which should be about 0.05 or less:")
     for method in ("gls", "t"):
         check = bt.null_check(x, **test, method=method, level=0.05, n_relabellings=20)
