@@ -62,6 +62,7 @@ class Costs:
     _largest: tuple[float, str] = (0, "")
     _tasks: int = 0
     _driver_tasks: int = 0
+    _in_transit: int = 0
 
     @property
     def worker_bytes(self) -> int:
@@ -72,7 +73,7 @@ class Costs:
     def driver_bytes(self) -> int:
         """Threads do not reuse what the main one has freed, so their peaks add up."""
         if self.plan.on_cluster:
-            return self._driver + self._driver_tasks + _overhead(1)
+            return self._driver + self._driver_tasks + self._in_transit + _overhead(1)
         return self._driver + max(self._tasks, self._driver_tasks) + _overhead(self.plan.threads)
 
     @property
@@ -145,8 +146,9 @@ class Costs:
         if plan.on_cluster:
             sent = _COPIES_IN_TRANSIT * WAVES_ALIVE * operand_bytes
             self._tasks = max(self._tasks, int(running + results / plan.workers + sums + sent))
-            received = 1.5 * results + _waiting_sums(-(-n_tasks // wave)) * summand_bytes
-            self.borrow(received + summand_bytes + sent, f"the results of {label}")
+            sums = (1 + _waiting_sums(-(-n_tasks // wave))) * summand_bytes
+            received = self.either(1, _COPIES_IN_TRANSIT) * results
+            self._in_transit = max(self._in_transit, int(received + sums + sent))
         else:
             self._tasks = max(self._tasks, int(running + results + sums))
 

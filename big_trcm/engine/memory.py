@@ -118,7 +118,7 @@ def plan_memory(memory: int | str | None, client: Client | None) -> MemoryPlan:
 
 def _parse(memory: int | str | None) -> int:
     try:
-        budget = parse_bytes(memory)
+        budget = parse_bytes(memory or 0)
     except (ValueError, TypeError, AttributeError, OverflowError):
         budget = 0
     if budget <= 0:
