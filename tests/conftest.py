@@ -6,7 +6,14 @@ import fsspec
 import pytest
 from distributed import Client, LocalCluster
 
+from big_trcm.engine import passes
 from tests import s3
+
+
+@pytest.fixture(autouse=True)
+def every_task_travels(monkeypatch):
+    """Test data is small, and the driver would otherwise keep most of its tasks from a cluster."""
+    monkeypatch.setattr(passes, "_LARGEST_ON_DRIVER", 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

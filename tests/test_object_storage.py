@@ -62,7 +62,7 @@ OTHERS = {
     ),
     "identity_test": (
         X,
-        lambda x, out, **k: bt.identity_test(x, "columns", n_simulations=19, **k).statistic,
+        lambda x, out, **k: bt.identity_test(x, "columns", n_simulations=19, **k).p_value,
     ),
     "lars_path": (X, lambda x, out, **k: bt.lars_path(x, Y, max_variables=2, **k).gamma),
     "dglars_path": (

@@ -139,7 +139,7 @@ def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Run:
             # Tasks that went on writing would undo the clean-up that follows.
             with suppress(OSError, RuntimeError):  # The cluster itself may be what failed.
                 client.cancel(unfinished)
-                wait_until_stopped(client, {future.key[0] for future in unfinished})
+                wait_until_stopped(client, [future.key for future in unfinished])
 
 
 def _gather_first(client: distributed.Client, running: deque[list[distributed.Future]]) -> Any:

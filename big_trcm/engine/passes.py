@@ -24,6 +24,9 @@ from big_trcm.storage.scratch import ScratchDirectory
 
 T = TypeVar("T")
 
+# A pass of one small task takes less time than sending it to a worker would.
+_LARGEST_ON_DRIVER = 2**28
+
 
 class Engine:
     """One job's workers, memory plan, scratch space and progress bar.
@@ -171,7 +174,9 @@ class Engine:
         self.plan.concurrency(peak_bytes, label)
         slots, size = self.plan.pace(peak_bytes, result_bytes, sum(self._cached.values()))
         self.n_passes += 1
-        if len(tasks) == 1 and not self.client and not any(map(dask.is_dask_collection, tasks[0])):
+        # Once there is scratch, a task that needs little memory may still stream much data.
+        is_local = not self.client or (peak_bytes < _LARGEST_ON_DRIVER and not self._directories)
+        if len(tasks) == 1 and is_local and not any(map(dask.is_dask_collection, tasks[0])):
             return iter([kernel(*map(load, tasks[0]))])
         # Waves bound the graph and the results in flight.
         waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
+from typing import Any
 
 import distributed
 
@@ -48,8 +49,9 @@ def check_writable(
             check_on_workers(client, probe, f"write in {shown(directory)}", remedy)
 
 
-def wait_until_stopped(client: distributed.Client, names: Collection[str]) -> None:
-    """Wait for cancelled tasks of these names. Dask cannot interrupt one that has started."""
+def wait_until_stopped(client: distributed.Client, keys: Collection[Any]) -> None:
+    """Wait for the cancelled graphs with these outputs. Dask cannot interrupt a running task."""
+    names = {name for name, _ in keys}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -25,6 +25,15 @@ def test_tasks_run_on_the_workers_of_an_active_cluster(cluster):
     assert set(Engine().on_driver().map(os.getpid, [()] * 4, **SMALL)) == {os.getpid()}
 
 
+def test_a_lone_small_task_stays_on_the_driver(cluster, monkeypatch):
+    monkeypatch.undo()
+    assert list(Engine().map(os.getpid, [()], **SMALL)) == [os.getpid()]
+    assert os.getpid() not in Engine().map(os.getpid, [()], label="testing", peak_bytes=2**29)
+    engine = Engine()
+    _in_use = engine.scratch_shelf(0)
+    assert os.getpid() not in engine.map(os.getpid, [()], **SMALL)
+
+
 def test_a_sum_rounds_the_same_for_any_number_of_threads():
     terms = np.random.default_rng(0).lognormal(sigma=3, size=(150, 50))
     totals = []
