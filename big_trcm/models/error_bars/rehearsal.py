@@ -176,7 +176,11 @@ def _hold_out(raw: np.ndarray, hiding: Hiding, scaling: Scaling) -> _Held:
     patch, truth, _ = hide(raw, held, scaling)
     missing, (rows, columns) = np.isnan(patch), np.nonzero(held)
     # Constant lines are filled by a rule, and would hide how the model does on the others.
-    varies = [np.fmax.reduce(raw, axis) != np.fmin.reduce(raw, axis) for axis in (1, 0)]
+    seen = ~np.isnan(raw)  # fmax and fmin would not skip a signalling NaN.
+    varies = [
+        raw.max(axis, where=seen, initial=-np.inf) != raw.min(axis, where=seen, initial=np.inf)
+        for axis in (1, 0)
+    ]
     fair = np.flatnonzero(varies[0][rows] & varies[1][scaling.columns[columns]])
     fair = fair if len(fair) > len(truth) / 8 else np.arange(len(truth))
     fair = fair[:: math.ceil(len(fair) / _MOST_CELLS_PER_PATCH) or 1]
