@@ -35,7 +35,22 @@ _COPIES = 3
 
 
 class CheckpointMismatchError(ValueError):
-    """A checkpoint was written for other data or other settings."""
+    """A checkpoint was written for other data or other settings.
+
+    Examples
+    --------
+    >>> import contextlib, tempfile
+    >>> from big_trcm import ConvergenceWarning, svd
+    >>> x, folder = [[1, 2, 3], [2, None, 5], [3, 7, 9]], tempfile.TemporaryDirectory()
+    >>> with warnings.catch_warnings(action="error"), contextlib.suppress(ConvergenceWarning):
+    ...     svd(x, rank=1, max_iter=1, checkpoint=folder.name)  # Fails, and leaves its checkpoint.
+    >>> try:
+    ...     svd(x, rank=2, max_iter=1, checkpoint=folder.name)
+    ... except CheckpointMismatchError as error:
+    ...     print("rank was 1 and is now 2" in str(error))
+    True
+    >>> folder.cleanup()
+    """
 
 
 class Checkpoint(Stages):

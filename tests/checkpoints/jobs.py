@@ -67,6 +67,7 @@ def _jobs():
         "svd": job(bt.svd, noise(500, 400), 3, memory="2MB"),
         "svd of a share": job(bt.svd, scipy.sparse.csr_array(low_rank(150, 120, 20)), 0.9),
         "svd with gaps": job(bt.svd, gappy, 0.9, center="columns"),
+        "cur": job(bt.cur, noise(500, 400), 3, 3, memory="4MB"),
         "tucker": job(bt.tucker, tensor, 3, rtol=1e-6),
         "tucker by HOOI": job(bt.tucker, noise(60, 40, 3), (2, 2, 2), rtol=1e-5),
         "tucker to an error": job(bt.tucker, low_rank(80, 70, 12), max_error=0.2),

@@ -121,7 +121,7 @@ def test_max_error_finds_the_true_rank():
 def test_a_long_axis_is_sketched_to_the_same_error(monkeypatch):
     x = tensor((400, 14, 12), (4, 3, 3), 0.3)
     expected = [bt.tucker(each, (4, 3, 3)).relative_error for each in (x, hide(x))]
-    monkeypatch.setattr(hooi, "_MOST_LINE_CELLS", 0)
+    monkeypatch.setattr(hooi, "MOST_LINE_CELLS", 0)
     monkeypatch.setattr(sequential, "_MOST_CELLS", 0)
     found = [bt.tucker(each, (4, 3, 3)).relative_error for each in (x, hide(x))]
     np.testing.assert_allclose(found, expected, rtol=1e-3)
