@@ -14,7 +14,13 @@ from big_trcm.regression.columns import Columns, Convention
 from big_trcm.regression.endings import Ending
 from big_trcm.regression.equations import Equations, Solution, null_fit, score_bounds
 from big_trcm.regression.families import Family, Weights
-from big_trcm.regression.gaps import both_products, first_to_close, score_gaps
+from big_trcm.regression.gaps import (
+    Active,
+    both_products,
+    first_to_close,
+    score_gaps,
+    straight_knots,
+)
 
 #: Gaps below this share of a score's bound are closed.
 TIE = 1e-11
@@ -112,10 +118,43 @@ class Follower:
             return Ending.TURNS_BACK
         self._state = end
         gamma, beta, _, weights = end.solution
-        members = self._members
+        return self._point(gamma, self._members, self._signs, beta), weights
+
+    def run(self, most: int, floor: float) -> list[tuple[Point, Weights]]:
+        """What so many calls of `advance` would give down to ``floor``, while all is plain."""
+        course, (gamma, beta, _, weights) = self._course, self._state.solution
+        most = int(min(most, course.max_iter - self._step))
+        if not course.family.is_linear or most < 1 or self._slack.any():
+            return []
+        distance, event = self._next_event()
+        if distance:
+            return []
+        pool, k, n = self._pool, len(self._members), len(self._y)
+        members, signs, beta = (np.pad(a, (0, most)) for a in (self._members, self._signs, beta))
+        rows = np.pad(self._equations.columns.unit, [(0, most), (0, 0)])
+        root = np.pad(np.ascontiguousarray(self._root), (0, most))
+        active = Active(members, signs, beta, rows, root)
+        parts = [np.empty((most, k + most), part.dtype) for part in active[:3]]
+        knots = (np.empty(most), np.empty(most, int), *parts, np.zeros((most, n)))
+        limits = course.lasso, course.gamma_min, floor, int(min(n, course.max_variables + 1))
+        watched = pool.unit, pool.gain, self._stiffness, self._tolerance, self._slack
+        count = straight_knots(watched, self._y, active, (k, gamma, event), limits, knots)
+        reached = []
+        for gamma, k, *parts, residuals in zip(*(part[:count] for part in knots), strict=True):
+            members, signs, beta = (part[:k] for part in parts)
+            self._step += 1
+            point = self._point(gamma, members, signs, beta)
+            reached.append((point, Weights(residuals, *weights[1:])))
+        if reached:
+            self._activate(members, signs, self._factorize(members))
+            self._state = self._measure(gamma, beta)
+        return reached
+
+    def _point(
+        self, gamma: float, members: np.ndarray, signs: np.ndarray, beta: np.ndarray
+    ) -> Point:
         idle = np.abs(beta) * self._stiffness[members] <= 1e-3 * self._tolerance[members]
-        beta = np.where(idle, 0, beta)
-        return Point(gamma, self._numbers[members], self._signs, beta, self._step), weights
+        return Point(gamma, self._numbers[members], signs, np.where(idle, 0, beta), self._step)
 
     def _next_event(self) -> tuple[float, int]:
         """How far γ falls, along the tangent, until a gap closes; and which one that is."""

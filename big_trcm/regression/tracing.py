@@ -25,6 +25,10 @@ from big_trcm.regression.screening import Candidates, screen
 _MOST_CANDIDATES, _FEWEST_CANDIDATES = 768, 4
 # The first pool is chosen from a single point, so its path is trusted least far.
 _FIRST_HORIZON, _LONGEST_HORIZON = 56, 256
+# A run updates the scores step by step, and they are measured afresh after it.
+_LONGEST_RUN = 48
+# Watching this many values costs a linear path less than the steps that a pool would throw away.
+_FEW_CELLS = 2**19
 # A pool's values, in three forms and while they are being replaced.
 _BYTES_PER_CELL = 48
 
@@ -79,6 +83,11 @@ class Trace:
     def is_unchecked(self) -> bool:
         return bool(self._ahead)
 
+    def widen(self, n_candidates: int) -> None:
+        """Watch this many candidates, if there is room."""
+        if 3 * n_candidates <= self._room.n_held:
+            self._room = replace(self._room, n_candidates=n_candidates)
+
     def begin(self, found: Candidates) -> float:
         """Take the first candidates, and return the γ at which the path starts."""
         self._pool, self._ahead = dict(zip(found.numbers.tolist(), found.values, strict=True)), []
@@ -103,8 +112,10 @@ class Trace:
                 self._ending_ahead = reached
                 break
             self._ahead.append(reached)
+            most = _LONGEST_RUN if sees_all else min(_LONGEST_RUN, horizon - len(self._ahead))
+            self._ahead += follower.run(most, floor)
             if sees_all:
-                self._accept(1)
+                self._accept(len(self._ahead))
         if not self._ahead:
             self.ending = self._ending_ahead
 
@@ -172,11 +183,14 @@ def trace_paths(
     γ on the first matches ``shrinkage`` times γ on each. ``gamma_min`` maps the first γ to the
     last. ``refuse`` is called with a predictor that has a gap.
     """
-    main = traces[0]
+    main, (n_predictors, n_samples) = traces[0], source.tiles.shape
+    if main.course.family.is_linear and n_predictors * n_samples <= _FEW_CELLS:
+        for trace in traces:
+            trace.widen(n_predictors)
     findings = screen(source, [trace.probe() for trace in traces])
     if findings.unusable is not None:
         refuse(findings.unusable)
-    sees_all = all(len(found.numbers) == source.tiles.shape[0] for found in findings.candidates)
+    sees_all = all(len(found.numbers) == n_predictors for found in findings.candidates)
     # The follower's matrices are too small to share out. It rejects steps that overflow.
     with serial_blas(), np.errstate(all="ignore"):
         first, *_ = map(Trace.begin, traces, findings.candidates)

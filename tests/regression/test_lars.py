@@ -7,6 +7,7 @@ from sklearn import linear_model
 from sklearn.datasets import load_diabetes
 
 import big_trcm as bt
+from big_trcm.regression.following import Follower
 from tests.regression.oracles import MODELS, assert_defining_equations, assert_same_path, simulate
 
 
@@ -29,8 +30,8 @@ def test_diabetes_matches_scikit_learn(options):
 
 
 def test_unscaled_lasso_matches_scikit_learn_from_few_passes():
-    x, y = simulate("gaussian", 80, 6000)
-    x *= np.random.default_rng(0).uniform(0.5, 2, 6000)
+    x, y = simulate("gaussian", 80, 7000)
+    x *= np.random.default_rng(0).uniform(0.5, 2, 7000)
     alphas, _, coef = linear_model.lars_path(x - x.mean(axis=0), y, method="lasso", max_iter=70)
     path = bt.lars_path(x, y, method="lasso", scale=False, max_iter=70)
     np.testing.assert_allclose(path.gamma / 80, alphas)
@@ -197,3 +198,16 @@ def test_limits():
     assert_defining_equations(path, x, y, center=True)
     with pytest.raises(bt.MemoryBudgetError, match="Raise memory="):
         bt.lars_path(x, y, memory=tight(60, 5))
+
+
+@pytest.mark.parametrize("method", ["lar", "lasso"])
+@pytest.mark.parametrize("options", [{}, {"max_variables": 9}, {"max_iter": 11}, {"scale": False}])
+def test_compiled_runs_reach_the_knots_that_single_steps_do(method, options, monkeypatch):
+    x, y = simulate("gaussian", 60, 150)
+    x[:, 100:] = -3 * x[:, :50]
+    path = bt.lars_path(x, y, method=method, **options)
+    monkeypatch.setattr(Follower, "run", lambda *_: [])
+    stepped = bt.lars_path(x, y, method=method, **options)
+    assert path.reason == stepped.reason
+    np.testing.assert_allclose(path.gamma, stepped.gamma, rtol=1e-8)
+    np.testing.assert_allclose(path.coef.toarray(), stepped.coef.toarray(), atol=1e-8)
