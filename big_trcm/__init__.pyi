@@ -21,6 +21,7 @@ from .decomposition.svd import svd as svd
 from .decomposition.svd_result import SVD as SVD
 from .decomposition.tucker import Tucker as Tucker
 from .decomposition.tucker import tucker as tucker
+from .engine.checkpoint import CheckpointMismatchError as CheckpointMismatchError
 from .engine.memory import MemoryBudgetError as MemoryBudgetError
 from .imputation.impute import Imputation as Imputation
 from .imputation.impute import impute as impute
