@@ -70,6 +70,7 @@ def row_tests(
         the data that `decorrelate` gives, with central matching.
     null : {"empirical", "theoretical"}
         Whether to learn the null from the rows. "theoretical" trusts that samples are independent.
+        A time series takes its null from its own spectrum, whichever is asked.
     fdr : {"bh", "by", "storey", "permutation"}
         How q-values are found: see `q_values`. "permutation" relabels the samples, as SAM does.
     runs : bool or array-like, optional
