@@ -135,7 +135,7 @@ def main() -> None:
             stack.enter_context(dask.config.set(num_workers=1))
             stack.enter_context(threadpool_limits(1))
         elif CLUSTER in options.doors and names:
-            local = stack.enter_context(workers(n_workers=1 if options.toy else 2))
+            local = stack.enter_context(workers(processes=not options.toy))
         rate = blas_rate(200 if options.toy else 1500)
         table(
             f"Seconds, and the lead over the best peer. float32 BLAS: {rate / 1e9:.0f} GFLOP/s",
@@ -154,7 +154,9 @@ def main() -> None:
                 visits = measure(problem, local, clock, doors)
                 rival = best_rival(problem, visits[doors[0]], clock, options.patience)
                 cold = ()
-                if "cold" in options.doors and (size == "small" or (options.toy and turn == 0)):
+                if "cold" in options.doors and (
+                    size == "small" or (options.toy and name == "q_values")
+                ):
                     door = THREADS if THREADS in problem.doors else doors[0]
                     cold = first_call(problem, problem.doors[door])
                 row(*report(name, problem, visits, rival, rate), " + ".join(map(brief, cold)))

@@ -62,7 +62,7 @@ def _fit_ratings(setup: Setup, **options: int) -> Problem:
         {MEMORY: Door(bt.read_ratings(train)), THREADS: on_disk, CLUSTER: on_disk},
         options=options,
         error=error,
-        peers=[by_cmfrec()] if importlib.util.find_spec("cmfrec") else [],
+        peers=[by_cmfrec()] if setup.size != "toy" and importlib.util.find_spec("cmfrec") else [],
     )
 
 

@@ -36,12 +36,14 @@ def row(*cells: object) -> None:
 
 
 @contextlib.contextmanager
-def workers(memory_limit: str = "auto", n_workers: int = 2) -> Iterator[LocalCluster]:
-    """Single-threaded worker processes, which nothing uses until a client connects."""
+def workers(
+    memory_limit: str = "auto", n_workers: int = 2, processes: bool = True
+) -> Iterator[LocalCluster]:
+    """Single-threaded workers, which nothing uses until a client connects."""
     environment = dict(os.environ)
     loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
     sizes = {"n_workers": n_workers, "threads_per_worker": 1, "memory_limit": memory_limit}
-    with LocalCluster(**sizes, **loopback) as local:
+    with LocalCluster(processes=processes, **sizes, **loopback) as local:
         # Starting workers sets BLAS to one thread here too, which would slow later processes.
         os.environ.clear()
         os.environ.update(environment)
