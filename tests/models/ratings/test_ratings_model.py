@@ -179,7 +179,7 @@ def test_a_new_row_is_treated_like_a_known_one_with_its_ratings(orient):
 
 @pytest.mark.parametrize("orient", [lambda frame: frame, turned], ids=["tall", "wide"])
 def test_a_saved_model_serves_without_its_scratch(orient, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiles, "_LARGEST_HISTORY_IN_MEMORY", 0)
+    monkeypatch.setattr(tiles, "LARGEST_HISTORY_IN_MEMORY", 0)
     model = fit(orient(TRAIN).astype({"row": str}), rank=2, scratch=tmp_path / "scratch")
     gc.collect()
     expected = model.recommend("8"), model.recommend({1: 5.0})
