@@ -143,16 +143,17 @@ def _within(limit: float, clock: Clock, call: Callable[[], Any]) -> Timed | None
     def check(*_: object) -> None:
         waiting = time.process_time() - worked < limit
         if clock.now() - start > limit + _R_START * waiting:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             raise TimeoutError
 
     signal.signal(signal.SIGALRM, check)
     signal.setitimer(signal.ITIMER_REAL, limit, 0.05)
-    try:
-        return clock.once(call)
-    except TimeoutError:
-        return None
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+    with contextlib.suppress(TimeoutError):
+        try:
+            return clock.once(call)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    return None
 
 
 def first_call(problem: Problem, door: Door) -> tuple[float, float]:
