@@ -8,6 +8,7 @@ from typing import Any
 
 from dask.utils import format_bytes
 
+from big_trcm.data.results import Plottable
 from big_trcm.engine.costs import Costs, Planned
 from big_trcm.engine.memory import ASSUMED, Assumptions
 from big_trcm.linalg.checking import is_count
@@ -34,7 +35,7 @@ PLANNED = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Plottable):
     """What a job will cost. Sizes are upper bounds in bytes, beyond what an idle process takes.
 
     Attributes

@@ -76,7 +76,7 @@ def place(axis: Axis, coordinate: xr.DataArray, default: str = "") -> np.ndarray
     if not is_ordered(index):
         return name_ticks(axis, index)
     if index.dtype.kind == "M":
-        locator = dates.AutoDateLocator(maxticks=8)
+        locator = dates.AutoDateLocator(minticks=3, maxticks=8)
         axis.axis_date()
         axis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
         return dates.date2num(index)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import big_trcm as bt
-from big_trcm.plot import decompositions, filled, graphs, inference, models, paths
+from big_trcm.plot import decompositions, filled, graphs, inference, models, paths, plans
 from big_trcm.plot.axes import Panels, Picture, in_rows
 
 _PANEL_INCHES = 4.8, 3.7
@@ -35,6 +35,7 @@ _PICTURES: dict[type, Callable[..., Picture]] = {
     bt.RidgePath: paths.of_ridge_path,
     bt.NullCheck: inference.of_null_check,
     bt.IdentityTest: inference.of_identity_test,
+    bt.Plan: plans.of_plan,
     pd.DataFrame: inference.of_row_tests,
     bt.Covariance: models.of_operator,
 }

@@ -10,6 +10,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from big_trcm.plot.axes import (
+    GRAY,
     add_colorbar,
     is_ordered,
     is_unnamed,
@@ -132,7 +133,9 @@ def _points(ax: Axes, part: xr.DataArray, colors: dict[str, Any]) -> Any:
     size = np.clip(30_000 / part.size, 1, 40)
     east, north = places
     _keep_shape(ax, east.values, north.values)
-    return ax.scatter(east, north, size, part.values, linewidths=0, rasterized=True, **colors)
+    # A value near zero is as white as the page, so points that are large enough get a rim.
+    rim: dict[str, Any] = {"edgecolors": GRAY, "linewidths": 0.4 if size > 10 else 0}
+    return ax.scatter(east, north, size, part.values, rasterized=True, **rim, **colors)
 
 
 def _names(coordinate: xr.DataArray) -> set[str]:

@@ -89,7 +89,13 @@ def colored(ax):
 def test_every_kind_of_result_is_tried_here():
     classes = {name: getattr(bt, name) for name in bt.__all__}
     kinds = {n for n, c in classes.items() if inspect.isclass(c) and issubclass(c, Plottable)}
-    assert kinds == set(MAKERS)
+    assert kinds - {"Plan"} == set(MAKERS)
+
+
+def test_a_plan_shows_its_sizes():
+    plan = bt.plan(bt.svd, FRAME, 2, memory="10MB")
+    widths = [bar.get_width() for bar in panel(plan, "space").patches]
+    assert widths == [10**7, plan.driver_bytes, plan.scratch_bytes, plan.output_bytes]
 
 
 @pytest.mark.parametrize("name", MAKERS)
@@ -207,6 +213,13 @@ def test_a_path_ends_at_its_coefficients_under_their_names():
 )
 def test_results_with_little_to_show(make):
     assert all(ax.get_title("left") for ax in make().plot().axes)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("step", ["5min", "2h", "3D", "MS"])
+def test_dates_get_ticks_whatever_their_span(step):
+    frame = pd.DataFrame(low_rank(48, 3), pd.date_range("2000", periods=48, freq=step))
+    assert 3 <= len(panel(bt.svd(frame, 1), "rows").get_xticks()) <= 10
 
 
 def test_a_huge_lazy_result_is_read_in_part(monkeypatch):
