@@ -17,14 +17,24 @@ import big_trcm.plot  # Without matplotlib, stop now rather than after the work.
 def eofs_of(field: xr.DataArray, time: str) -> bt.SVD:
     """Of the departures from the seasonal cycle, with each cell weighted by its area."""
     # Calendars other than the usual one have `dt` too. One year is all seasonal cycle.
-    if hasattr(field[time], "dt") and np.ptp(field[time].dt.year.values) >= 3:
+    is_dated = hasattr(field[time], "dt") and field[time].dtype.kind != "m"
+    if is_dated and np.ptp(field[time].dt.year.values) >= 3:
         by_month = field.groupby(f"{time}.month")
         field = (by_month - by_month.mean()).assign_attrs(field.attrs)
     area = None
     for name, coordinate in field.coords.items():
         if name in ("lat", "latitude") or coordinate.attrs.get("units") == "degrees_north":
             area = np.cos(np.radians(coordinate))
-    return bt.svd(field, min(10, field.sizes[time] - 1), center="rows", row_weights=area, dim=time)
+    rank = min(10, field.sizes[time] - 1, field.size // field.sizes[time])
+    return bt.svd(field, rank, center="rows", row_weights=area, dim=time)
+
+
+def time_axis(field: xr.DataArray, name: str | None) -> str:
+    dims = list(map(str, field.dims))
+    usual = [dim for dim in dims if dim.lower() == "time" or field[dim].dtype.kind == "M"]
+    if name in dims or (name is None and len(usual) == 1):
+        return name or usual[0]
+    raise ValueError(f"Say with --time which of the axes {dims} is time.")
 
 
 def main() -> None:
@@ -36,18 +46,19 @@ def main() -> None:
     args = parser.parse_args()
 
     if args.path:
-        field = bt.open_array(args.path, args.variable)
+        try:
+            field = bt.open_array(args.path, args.variable)
+            time = time_axis(field, args.time)
+        except (OSError, ValueError) as error:
+            parser.error(str(error).replace("variable=", "--variable "))
     else:
         truth = bt.open_array(Path(__file__).parent / "winds.zarr").sel(lat=slice(-30, 30))
         cover = gaussian_filter(np.random.default_rng(0).normal(size=truth.shape), (0, 1, 1))
-        field = truth.where(cover < np.quantile(cover, 0.8))
+        field, time = truth.where(cover < np.quantile(cover, 0.8)), "time"
 
     args.output.mkdir(parents=True, exist_ok=True)
-    done = bt.impute(
-        field, dim=args.time, std=True, out=args.output / "filled.zarr", overwrite=True
-    )
+    done = bt.impute(field, dim=time, std=True, out=args.output / "filled.zarr", overwrite=True)
     print(done)
-    time = field.dims[done.model.column_axes[0]]
     eofs = eofs_of(done.filled, time)
     print(eofs)
 

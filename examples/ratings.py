@@ -4,6 +4,7 @@ With no path, it generates ratings that are as skewed as those of the Netflix Pr
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", nargs="?", help="CSV, Parquet, MovieLens or Netflix Prize files")
     for name in ("row", "column", "value"):
-        parser.add_argument(f"--{name}", help=f"the field with the {name}s, if its name is unusual")
+        text = f"the name or position of the field with the {name}s, if it is unusual"
+        parser.add_argument(f"--{name}", type=lambda f: int(f) if f.isdigit() else f, help=text)
     parser.add_argument("--output", type=Path, default=Path("ratings-output"))
     args = parser.parse_args()
 
     if args.path:
-        ratings = bt.read_ratings(args.path, row=args.row, column=args.column, value=args.value)
+        try:
+            ratings = bt.read_ratings(args.path, row=args.row, column=args.column, value=args.value)
+        except (OSError, ValueError) as error:
+            parser.error(re.sub(r"\b(row|column|value)=", r"--\1=", str(error)))
     else:
         ratings = bt.generate_ratings((1000, 300), 50_000, rank=8).ratings
     print(ratings)
