@@ -90,7 +90,8 @@ def lanczos(
     if kept:
         basis[:, :end], images[:, :end] = kept.basis, kept.images
         projected[:end, :end], block, image, kept = kept.projected, kept.block, None, None
-    for n_iter in range(first, max_iter + 1):
+    # A run that had no room for the Gram matrix may have gone past this one's limit.
+    for n_iter in range(first, max(first, max_iter) + 1):
         image = multiply(block) if image is None else image
         start, end = end, end + block.shape[1]
         basis[:, start:end], images[:, start:end] = block, image
@@ -110,7 +111,7 @@ def lanczos(
         error, rounding = (relative_error(wanted, each, floor, rtol) for each in (slack, noise))
         # One block of random vectors says nothing about what lies outside it.
         trusted = n_iter > 1 or end == size
-        done = n_iter == max_iter or (trusted and max(error, rounding) <= rtol)
+        done = n_iter >= max_iter or (trusted and max(error, rounding) <= rtol)
         if done or end == room or (start and rounding > max(rtol, error / 100)):
             block, end = orthonormalize(images[:, :end] @ mix), 0
             if done:
