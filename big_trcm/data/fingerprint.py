@@ -20,7 +20,9 @@ from big_trcm.data.ratings.partition import Partition
 from big_trcm.data.ratings.store import Ratings
 from big_trcm.engine.boxes import boxes_of
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.states import OPERATORS
 from big_trcm.linalg.compiled import compiled
+from big_trcm.linalg.operators import Covariance
 
 _LABEL = "taking the data's fingerprint"
 _LONGEST_SHOWN = 60
@@ -33,8 +35,7 @@ def fingerprint(engine: Engine, x: Labelled | Ratings) -> dict[str, str]:
         labels: Any = (x.row_labels, x.column_labels)
         total = _sum_of_ratings(engine, x)
     else:
-        coords = {str(name): each.variable for name, each in x.coords.items() if name not in x.dims}
-        labels = (x.dims, x.indexes, coords)
+        labels = (x.dims, x.indexes, _coordinates(x))
         total = _sum_of_cells(engine, x)
     return {
         "the shape": str(tuple(map(int, x.shape))),
@@ -61,6 +62,21 @@ def describe(setting: Any) -> str:
     return f"a value with the hash {_digest(setting)}"
 
 
+def _coordinates(x: Labelled) -> dict[str, Any]:
+    """Those that can steer a fit. Their attributes tell which is time, and which a latitude.
+
+    One that spans every axis labels no line, and is as large as the data.
+    """
+    return {
+        str(name): (
+            each.dtype.kind if name in x.dims else each.variable,
+            {key: text for key, text in each.attrs.items() if isinstance(text, str)},
+        )
+        for name, each in x.coords.items()
+        if each.ndim < len(x.dims) and (name not in x.dims or x.kind == "DataArray")
+    }
+
+
 def _digest(value: Any) -> str:
     digest = hashlib.sha256()
     for piece in _pieces(value):
@@ -74,6 +90,8 @@ def _pieces(value: Any) -> Iterator[Any]:
         parts = value
     elif isinstance(value, Mapping):
         parts = sorted(value.items(), key=lambda item: repr(item[0]))
+    elif hasattr(value, "solve") and type(value) not in OPERATORS:
+        parts = [_response(value)]
     elif dataclasses.is_dataclass(value):
         parts = [type(value).__name__, *(getattr(value, f.name) for f in dataclasses.fields(value))]
     elif isinstance(value, xr.DataArray):
@@ -90,7 +108,7 @@ def _pieces(value: Any) -> Iterator[Any]:
     elif hasattr(value, "__array__") and not np.isscalar(value):
         array = np.asarray(value)
         yield f"{array.shape} {array.dtype}".encode()
-        array = pd.util.hash_array(array.ravel()) if array.dtype == object else array
+        array = pd.util.hash_array(array.astype(object).ravel()) if array.dtype.hasobject else array
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         return
     else:
@@ -99,6 +117,12 @@ def _pieces(value: Any) -> Iterator[Any]:
     yield f"{len(parts)}:".encode()
     for part in parts:
         yield from _pieces(part)
+
+
+def _response(operator: Covariance) -> str:
+    """A user's own operator counts by what it does, to fewer digits than rounding can reach."""
+    probe = np.random.default_rng(0).standard_normal((operator.size, 1))
+    return f"{np.vdot(probe, operator.solve(probe)):.8e}"
 
 
 def _sum_of_cells(engine: Engine, x: Labelled) -> int:

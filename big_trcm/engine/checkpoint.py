@@ -18,6 +18,7 @@ from time import monotonic
 from typing import Any
 
 from big_trcm.engine.handles import Kept, Shelf, load
+from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.stages import UNKEPT, Stage, Stages
 from big_trcm.engine.states import Decoder, Encoder
@@ -69,7 +70,7 @@ class Checkpoint(Stages):
         self._engine, self._folder = engine, folder
         self._settings, self._fingerprint = settings, fingerprint
         self._digest: str | None = None
-        self._made_directory = False
+        self._made_directory = self._is_resumed = False
         self._n_stages, self._in_stage, self._thread = 0, False, threading.get_ident()
 
     def __enter__(self) -> None:
@@ -80,7 +81,7 @@ class Checkpoint(Stages):
                 "new or empty directory."
             )
         if (job := self._header("job")) is not None:
-            self._made_directory = job["made_directory"]
+            self._made_directory, self._is_resumed = job["made_directory"], bool(_of_stages(own))
             self._compare(job["settings"], self._settings, "other settings")
         else:
             self._made_directory = folder.create()
@@ -93,10 +94,17 @@ class Checkpoint(Stages):
                 self._identify()
         except BaseException as error:
             if job is None:
-                self.__exit__(type(error))
+                self.__exit__(type(error), error)
             raise
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, *_: object) -> None:
+        if isinstance(error, CheckpointMismatchError):
+            return  # The files are another job's, which may be about to keep its first state.
+        if isinstance(error, MemoryBudgetError) and self._is_resumed:
+            error.add_note(
+                "A resumed job keeps the blocks that it began with. If it had more memory then, "
+                f"remove the checkpoint {self._folder} to start afresh with smaller ones."
+            )
         try:
             own = self._folder.listing()[0]
             if error is None or not _of_stages(own):

@@ -17,7 +17,7 @@ from big_trcm.linalg.operators import Dense, Diagonal, Identity, LowRankPlusDiag
 from big_trcm.linalg.sparse_operators import InverseCholesky, SparsePrecision
 from big_trcm.storage.scratch import ScratchArray
 
-_OPERATORS = (
+OPERATORS = (
     BlockDiagonal,
     Dense,
     Diagonal,
@@ -35,7 +35,7 @@ class Encoder:
     def __init__(self, types: Iterable[type]) -> None:
         self.arrays: list[np.ndarray] = []
         self.in_scratch: list[ScratchArray] = []
-        self._types = {*_OPERATORS, *types}
+        self._types = {*OPERATORS, *types}
         self._positions: dict[int, int] = {}
 
     def encode(self, value: Any) -> Any:
@@ -83,7 +83,7 @@ class Decoder:
         in_scratch: Sequence[Kept],
         shelf: Shelf,
     ) -> None:
-        self._types = {_name(cls): cls for cls in (*_OPERATORS, *types)}
+        self._types = {_name(cls): cls for cls in (*OPERATORS, *types)}
         self._arrays, self._in_scratch, self._shelf = arrays, in_scratch, shelf
 
     def decode(self, description: Any) -> Any:

@@ -14,7 +14,7 @@ import zarr
 import big_trcm as bt
 from big_trcm.data.fingerprint import describe, fingerprint
 from big_trcm.data.inputs import as_labelled
-from big_trcm.engine.checkpoint import CheckpointMismatchError
+from big_trcm.engine.checkpoint import Checkpoint, CheckpointMismatchError
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.checkpoints import Folder
 from tests.checkpoints.jobs import (
@@ -124,6 +124,71 @@ def test_the_fingerprint_sees_coordinates_and_ratings():
     assert first not in others
 
 
+def test_the_fingerprint_sees_what_marks_time_and_place():
+    def labelled(**attrs):
+        coords = {"a": ("a", [0, 1, 2], attrs), "north": ("b", [5, 6, 7], attrs)}
+        return xr.DataArray(np.ones((3, 3, 2)), coords, ["a", "b", "c"])
+
+    plain = labelled()
+    others = [
+        plain.assign_coords(a=labelled(axis="T").a),
+        plain.assign_coords(north=labelled(standard_name="latitude").north),
+        plain.assign_coords(a=np.arange(3).astype("M8[ns]")),
+    ]
+    assert print_of(plain) not in map(print_of, others)
+    unreadable = da.zeros(plain.shape).map_blocks(lambda _: 1 / 0, meta=np.empty((0, 0, 0)))
+    assert print_of(plain.assign_coords(seen=(plain.dims, unreadable))) == print_of(plain)
+
+
+class Own:
+    """A user's operator, whose text says nothing of its numbers."""
+
+    def __init__(self, variances):
+        self.size, inner = len(variances), bt.Dense(np.diag(variances) + 0.5)
+        self.matmul, self.solve, self.whiten = inner.matmul, inner.solve, inner.whiten
+        self.precision_diagonal, self.scaled = inner.precision_diagonal, inner.scaled
+        self.log_determinant, self.to_dense = inner.log_determinant, inner.to_dense
+
+    def __repr__(self):
+        return f"Own({self.size})"
+
+
+def test_an_operator_of_the_users_counts_by_what_it_does(tmp_path):
+    class Anonymous(Own):
+        __repr__ = object.__repr__
+
+    job = JOBS["conditional_mean"]
+    job = functools.partial(job.func, *job.args[:2], **job.keywords)
+    variances = np.arange(1.0, 7)
+    cut_short(functools.partial(job, Own(variances)), 3, checkpoint=tmp_path)
+    with pytest.raises(CheckpointMismatchError, match="a covariance was"):
+        job(Own(variances[::-1]), checkpoint=tmp_path)
+    assert_same(job(Anonymous(variances), checkpoint=tmp_path), job(Own(variances)))
+
+
+def test_a_job_that_loses_the_race_for_a_directory_leaves_the_winner_alone(tmp_path):
+    def begun(data):
+        return Checkpoint(Engine(), Folder(str(tmp_path / "job")), {}, lambda: {"data": data})
+
+    winner, loser = begun("mine"), begun("yours")
+    with winner:
+        loser.__enter__()
+        with winner.stage("long") as stage:
+            with pytest.raises(CheckpointMismatchError) as refusal:
+                loser.fixed("route", 1)
+            loser.__exit__(refusal.type, refusal.value)
+            stage.keep(1)
+        assert {"job.big_trcm", "data.big_trcm"} < set(files(tmp_path / "job"))
+
+
+def test_blocks_that_no_longer_fit_are_blamed_on_the_checkpoint(tmp_path):
+    job = JOBS["conditional_mean"]
+    cut_short(job, 1, checkpoint=tmp_path, memory="1GB")
+    with pytest.raises(bt.MemoryBudgetError, match="remove the checkpoint"):
+        job(checkpoint=tmp_path, memory="100kB")
+    assert job(checkpoint=tmp_path / "afresh", memory="100kB").converged
+
+
 def test_settings_that_are_arrays_count_by_content():
     values = np.arange(100.0)
     settings = [
@@ -138,6 +203,7 @@ def test_settings_that_are_arrays_count_by_content():
     ]
     settings += [
         xr.DataArray(values),
+        values.astype(np.dtypes.StringDType()),
         scipy.sparse.eye_array(3),
         bt.Diagonal(values + 1),
         bt.Diagonal(values + 2),
