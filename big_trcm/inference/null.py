@@ -35,6 +35,8 @@ _AGAINST_THEORY = 4.0
 _LEAST_NULL_SHARE = 0.7
 #: In posterior standard deviations, as measured on normal statistics.
 _BOUNDARY_BIAS = 0.8
+#: How fast that bias fades, per squared standard error of the small shifts' weight.
+_BIAS_DECAY = 4.0
 _N_PROBES = 128
 _SIGNIFICANT = 15.0
 
@@ -99,19 +101,19 @@ def fit_null(statistics: np.ndarray, df: float, belief: Belief) -> Mixture:
     strict = evidence * likelihoods - weights @ wide_costs
     near_fits, wide_fits = np.split(fits[:-1], [len(near)])
     near_fits += strict[: len(near)].max() - near_fits.max()
-    mean, variance, is_wide = _posterior_moments(near, near_fits, wide, wide_fits)
+    mean, variance = _posterior_moments(near, near_fits, wide, wide_fits)
     best = weights[np.abs(logs - mean).argmin()]
-    # Where small shifts are not needed, their weights can err only upwards, and narrow the null.
-    needed = best[:-1] @ ((_SHIFTS != 0) & (np.abs(_SHIFTS) < 3)) / max(1 - best[0], 1e-9)
-    mean += _BOUNDARY_BIAS * is_wide * (1 - needed) ** 2 * np.sqrt(variance)
+    # Within chance of zero, the weight of small shifts can err only upwards, and narrows the null.
+    small = best[:-1] @ ((_SHIFTS != 0) & (np.abs(_SHIFTS) < 3))
+    mean += _BOUNDARY_BIAS * np.sqrt(variance) * np.exp(-_BIAS_DECAY * evidence * small**2)
     return Mixture(float(np.exp(mean)), best, df, variance * (1 + _SCANT_EVIDENCE / evidence))
 
 
 def _posterior_moments(
     near: np.ndarray, near_fits: np.ndarray, wide: np.ndarray, wide_fits: np.ndarray
-) -> tuple[float, float, float]:
-    """The log scale's mean and variance, and the probability that it is wide, under a prior that
-    is a bell over the scales ``near`` theory and flat over the ``wide`` ones."""
+) -> tuple[float, float]:
+    """The log scale's mean and variance, under a prior that is a bell over the scales ``near``
+    theory and flat over the ``wide`` ones."""
     near_grid, wide_grid = (np.linspace(each[0], each[-1], _N_POINTS) for each in (near, wide))
     fits = np.r_[CubicSpline(near, near_fits)(near_grid), CubicSpline(wide, wide_fits)(wide_grid)]
     bell = np.exp(-(np.linspace(-_BELL_REACH, _BELL_REACH, _N_POINTS) ** 2) / 2)
@@ -119,7 +121,7 @@ def _posterior_moments(
     grid, posterior = np.r_[near_grid, wide_grid], prior * np.exp(fits - fits.max())
     posterior /= posterior.sum()
     mean = float(posterior @ grid)
-    return mean, float(posterior @ (grid - mean) ** 2), float(posterior[_N_POINTS:].sum())
+    return mean, float(posterior @ (grid - mean) ** 2)
 
 
 def _best_mixtures(
