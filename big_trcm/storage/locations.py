@@ -1,8 +1,9 @@
 """Paths and URLs: one spelling for each place, and the Zarr store that lives there."""
 
+import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -57,6 +58,15 @@ def filesystem(location: str, options: StorageOptions) -> tuple[fsspec.AbstractF
     return fsspec.url_to_fs(location, **{"use_listings_cache": False, **(options or {})})
 
 
+def remove_files(fs: fsspec.AbstractFileSystem, paths: Sequence[str]) -> None:
+    """Remove exactly these. ``rm`` works in bulk, but takes run[1] for a pattern of run1."""
+    if any(map(glob.has_magic, paths)):
+        for path in paths:
+            fs.rm_file(path)
+    elif paths:
+        fs.rm(list(paths))
+
+
 def split(location: str) -> tuple[str, str]:
     """Return the parent and the name of a resolved location; a host has no parent."""
     if not is_url(location):
@@ -74,6 +84,8 @@ def overlap(first: str, second: str) -> bool:
 def _parts(location: str) -> tuple[str, ...]:
     if not is_url(location):
         return Path(location).parts
+    if "::" in location:  # In a chain, such as simplecache::s3://..., the last link holds the data.
+        return _parts(resolve(location.rpartition("::")[2]))
     protocol, _, path = location.partition("://")
     # One store may go by several names, as s3 and s3a do.
     store = known_implementations.get(protocol, {}).get("class", protocol)

@@ -93,8 +93,7 @@ class ObjectStore:
     def _remove(self, directory: str) -> None:
         try:
             self.fs.rm_file(f"{directory}/{_MARKER}")
-            if files := self.fs.find(directory):
-                self.fs.rm(files)
+            locations.remove_files(self.fs, self.fs.find(directory))
         except Exception as error:  # Each store has its own, and none may hide the job's.
             message = f"Could not remove the scratch at {locations.shown(directory)}: {error}"
             warnings.warn(message, stacklevel=1)

@@ -13,7 +13,7 @@ import numpy as np
 import zarr
 
 from big_trcm.storage import locations
-from big_trcm.storage.locations import Location, StorageOptions
+from big_trcm.storage.locations import Location, StorageOptions, shown
 from big_trcm.storage.probes import probe_in
 from big_trcm.storage.record import RECORD, DamagedStoreError, begin_record, complete_record
 
@@ -21,6 +21,8 @@ from big_trcm.storage.record import RECORD, DamagedStoreError, begin_record, com
 _STORE_FILE = re.compile(
     r"zarr\.json|\.z(array|attrs|group|metadata)|(c|\d+)(\.\d+)*|.*\.partial|\.DS_Store"
 )
+# Both hold the completion record: the root has a consolidated copy.
+_DOCUMENTS = {f"{RECORD}/zarr.json", "zarr.json"}
 
 
 class Output:
@@ -61,12 +63,15 @@ class Output:
         for source in map(locations.resolve, sources):
             if locations.overlap(self.location, source):
                 raise ValueError(
-                    f"The output {self.location} overlaps the input {source}, which writing "
+                    f"The output {self} overlaps the input {shown(source)}, which writing "
                     "would damage. Choose an output elsewhere."
                 )
         _check_writable(self.location, storage_options)
         self._fs, self._path = locations.filesystem(self.location, storage_options)
         self._check_occupant()
+
+    def __str__(self) -> str:
+        return shown(self.location)
 
     @contextmanager
     def open(self) -> Iterator[zarr.Group]:
@@ -88,8 +93,7 @@ class Output:
             if not remote:
                 shutil.rmtree(draft, ignore_errors=True)
             elif not in_place:
-                with suppress(OSError):  # the first error says more
-                    self._fs.rm(self._within(draft), recursive=True)
+                self._discard(draft)
             raise
         if in_place:
             return
@@ -97,7 +101,7 @@ class Output:
             self._check_occupant()  # the job may have taken hours
             (self._copy_over if remote else self._rename_over)(draft)
         except BaseException as error:
-            error.add_note(f"The finished store was left at {draft}.")
+            error.add_note(f"The finished store was left at {shown(draft)}.")
             raise
 
     def _check_occupant(self) -> bool:
@@ -107,19 +111,19 @@ class Output:
             return False
         if not locations.holds_zarr(self.location, self.storage_options):
             raise FileExistsError(
-                f"{self.location} exists and is not a Zarr store, so it is never replaced. "
+                f"{self} exists and is not a Zarr store, so it is never replaced. "
                 "Choose another output, or remove it yourself."
             )
         if not self.overwrite:
             raise FileExistsError(
-                f"{self.location} already exists. Pass overwrite=True to replace it, or choose "
+                f"{self} already exists. Pass overwrite=True to replace it, or choose "
                 "another output."
             )
         # One mistyped `zarr.open` makes any directory look like a store.
         for file in self._files(self.location):
             if not _STORE_FILE.fullmatch(file.rpartition("/")[2]):
                 raise FileExistsError(
-                    f"{self.location} holds {file}, which is no part of a Zarr store and would "
+                    f"{self} holds {file}, which is no part of a Zarr store and would "
                     "be lost. Move that file, or choose another output."
                 )
         return True
@@ -141,7 +145,7 @@ class Output:
             for position in np.ndindex(*grid):
                 if (key := f"{name}/{array.metadata.encode_chunk_key(position)}") not in files:
                     raise DamagedStoreError(
-                        f"{self.location} was not written, because chunk {key} never arrived. "
+                        f"{self} was not written, because chunk {key} never arrived. "
                         "On a cluster, choose an output that every worker shares with this process."
                     )
         return sorted(arrays)
@@ -159,19 +163,34 @@ class Output:
         shutil.rmtree(earlier, ignore_errors=True)
 
     def _copy_over(self, draft: str) -> None:
-        """Replace a store in such an order that it reads as unfinished until it is whole."""
-        fs, source, target = self._fs, self._within(draft), self._path
-        documents = [f"{RECORD}/zarr.json", "zarr.json"]
+        """Replace a store without a rename. Until that is done it reads as unfinished, and the
+        earlier store and the new one both lie whole beside it."""
+        fs, target, earlier = self._fs, self._path, self._sibling("replaced")
+        try:
+            self._copy(self.location, earlier)
+        except BaseException:
+            self._discard(earlier)
+            raise
+        names = {"replacement": locations.split(draft)[1], "replaced": locations.split(earlier)[1]}
         unfinished: dict = {}
-        begin_record(zarr.storage.MemoryStore(unfinished), replacement=locations.split(draft)[1])
-        for document in documents:
+        begin_record(zarr.storage.MemoryStore(unfinished), **names)
+        for document in sorted(_DOCUMENTS):
             fs.pipe_file(f"{target}/{document}", unfinished[document].to_bytes())
-        if old := self._files(self.location) - {*documents}:
-            fs.rm([f"{target}/{file}" for file in old])
-        for files in (sorted(self._files(draft) - {*documents}), documents):
-            if files:
-                fs.copy([f"{source}/{f}" for f in files], [f"{target}/{f}" for f in files])
-        fs.rm(source, recursive=True)
+        old = self._files(self.location) - _DOCUMENTS
+        locations.remove_files(fs, [f"{target}/{file}" for file in old])
+        self._copy(draft, self.location)
+        self._discard(draft)
+        self._discard(earlier)
+
+    def _copy(self, source: str, target: str) -> None:
+        """Within the object store, and last of all what says that the store is complete."""
+        files, roots = self._files(source), (self._within(source), self._within(target))
+        for some in filter(None, (files - _DOCUMENTS, files & _DOCUMENTS)):
+            self._fs.copy(*([f"{root}/{file}" for file in sorted(some)] for root in roots))
+
+    def _discard(self, sibling: str) -> None:
+        with suppress(OSError):  # The output, or the error that came first, matters more.
+            locations.remove_files(self._fs, self._fs.find(self._within(sibling)))
 
     def _sibling(self, suffix: str) -> str:
         parent, name = locations.split(self.location)
@@ -189,7 +208,7 @@ def _check_writable(location: str, options: StorageOptions) -> None:
     if locations.is_url(location):
         if locations.is_web(location) or not (prefix := locations.split(location)[0]):
             raise ValueError(
-                f"Cannot write a store at {locations.shown(location)}. Give a local path, or a URL "
+                f"Cannot write a store at {shown(location)}. Give a local path, or a URL "
                 "within an object store, such as s3://bucket/name.zarr."
             )
         with probe_in(prefix, options):
@@ -199,7 +218,10 @@ def _check_writable(location: str, options: StorageOptions) -> None:
         raise NotADirectoryError(
             f"Cannot create {location}, because {parent} is a file. Choose another output."
         )
-    if not os.access(parent, os.W_OK | os.X_OK):
-        raise PermissionError(
-            f"Cannot create {location}, because {parent} is not writable. Choose another output."
-        )
+    # A rename would replace even a store that its owner has made read-only.
+    for directory in filter(Path.is_dir, (parent, Path(location))):
+        if not os.access(directory, os.W_OK | os.X_OK):
+            raise PermissionError(
+                f"Cannot write {location}, because {directory} is not writable. Choose another "
+                "output."
+            )

@@ -71,10 +71,11 @@ def read_record(group: zarr.Group) -> Mapping[str, Any] | None:
             f"{describe(group)} has format version {record.get('version')!r}, but this release "
             f"of big_trcm reads version {VERSION}. Upgrade big_trcm to open it."
         )
-    if record.get("complete") is not True and "replacement" in record:
+    if record.get("complete") is not True and "replaced" in record:
         raise DamagedStoreError(
-            f"{describe(group)} is unfinished: it is being replaced, or that was interrupted. The "
-            f"new store is whole, and lies beside it under the name {record['replacement']}."
+            f"{describe(group)} is unfinished: it is being replaced, or that was interrupted. "
+            f"Beside it lie the earlier store, named {record['replaced']}, and the new one, named "
+            f"{record['replacement']}. Both are whole."
         )
     if record.get("complete") is not True:
         raise DamagedStoreError(

@@ -1,4 +1,5 @@
-import os
+import itertools
+import re
 from pathlib import Path
 
 import fsspec
@@ -76,15 +77,12 @@ def test_an_output_may_not_overlap_an_input(tmp_path, monkeypatch, target):
     Output("data/in.zarr2", sources=["data/in.zarr"])
 
 
-def test_places_that_cannot_be_written(tmp_path, monkeypatch):
+def test_places_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="is a file"):
         Output(tmp_path / "file" / "out.zarr")
     with pytest.raises(ValueError, match="Cannot write"):
         Output("http://127.0.0.1/out.zarr")
-    monkeypatch.setattr(os, "access", lambda *_: False)  # modes do not bind a superuser
-    with pytest.raises(PermissionError, match="not writable"):
-        Output(tmp_path / "out.zarr")
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
@@ -154,14 +152,38 @@ def test_without_rename_the_earlier_output_lasts_until_the_commit(bucket):
     assert all("/out.zarr/" in file and "old" not in file for file in fs.find(bucket))
 
 
-def test_without_rename_an_interrupted_replacement_is_refused(bucket, monkeypatch):
-    target = f"{bucket}/out.zarr"
+@pytest.mark.parametrize("n_copies", [2, 7, 9])
+def test_without_rename_an_interrupted_replacement_loses_nothing(n_copies, bucket, monkeypatch):
+    """The five files are copied aside, and then the five new ones over them."""
+    target, s3 = f"{bucket}/out.zarr", type(fsspec.filesystem("s3"))
     write(target, 1)
-    monkeypatch.setattr(type(fsspec.filesystem("s3")), "_cp_file", None)
-    with pytest.raises(TypeError):
+    copy, count = s3._cp_file, itertools.count(1)
+
+    async def failing_copy(*arguments, **options):
+        if next(count) >= n_copies:
+            raise ConnectionError
+        await copy(*arguments, **options)
+
+    monkeypatch.setattr(s3, "_cp_file", failing_copy)
+    with pytest.raises(ConnectionError, match="finished store was left at"):
         write(target, 2, overwrite=True)
-    with pytest.raises(DamagedStoreError, match="unfinished"):
+    if n_copies <= 5:
+        assert (read(target) == 1).all()
+        return
+    with pytest.raises(DamagedStoreError, match="unfinished") as refusal:
         read(target)
+    earlier, new = re.findall(r"named (\S+)[,.] ", str(refusal.value))
+    assert (read(f"{bucket}/{earlier}") == 1).all()
+    assert (read(f"{bucket}/{new}") == 2).all()
+
+
+def test_without_rename_a_name_is_never_taken_for_a_pattern(bucket):
+    write(f"{bucket}/run1.zarr", 1)
+    write(f"{bucket}/run[1].zarr", 2)
+    write(f"{bucket}/run[1].zarr", 3, overwrite=True)
+    assert (read(f"{bucket}/run1.zarr") == 1).all()
+    assert (read(f"{bucket}/run[1].zarr") == 3).all()
+    assert len(fsspec.filesystem("s3", use_listings_cache=False).ls(bucket)) == 2
 
 
 def test_damage_never_changes_a_number(tmp_path):

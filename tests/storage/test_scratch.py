@@ -60,6 +60,13 @@ def test_a_late_write_leaves_nothing_behind(place):
     assert not contents(place)
 
 
+def test_scratch_is_removed_whatever_its_name(place):
+    directory = ScratchDirectory(medium_at(f"{place}/run[1]"))
+    directory.put(VALUES)
+    directory.remove()
+    assert not contents(place)
+
+
 @pytest.mark.parametrize("scratch", [__file__, "http://127.0.0.1/scratch"])
 def test_what_is_no_place_for_scratch(scratch):
     with pytest.raises(NotADirectoryError, match="must be a directory"):
