@@ -5,7 +5,6 @@ before only once it is whole. New progress in a stage first discards all later s
 files always tell of a single history.
 """
 
-import functools
 import hashlib
 import json
 import math
@@ -22,7 +21,7 @@ from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.stages import UNKEPT, Stage, Stages
 from big_trcm.engine.states import Decoder, Encoder
-from big_trcm.engine.workers import check_on_workers
+from big_trcm.engine.workers import check_writable
 from big_trcm.storage.checkpoints import BrokenFileError, Folder
 from big_trcm.storage.scratch import ScratchArray
 
@@ -80,6 +79,7 @@ class Checkpoint(Stages):
                 f"{folder} holds {others[0]!r}, and no checkpoint. Pass checkpoint= a "
                 "new or empty directory."
             )
+        check_writable(self._engine.client, folder.location, None, "as checkpoint=")
         if (job := self._header("job")) is not None:
             self._made_directory, self._is_resumed = job["made_directory"], bool(_of_stages(own))
             self._compare(job["settings"], self._settings, "other settings")
@@ -88,14 +88,8 @@ class Checkpoint(Stages):
             folder.write(
                 "job", {"settings": self._settings, "made_directory": self._made_directory}
             )
-        try:
-            self._check_workers()
-            if "data" in own:
-                self._identify()
-        except BaseException as error:
-            if job is None:
-                self.__exit__(type(error), error)
-            raise
+        if "data" in own:
+            self._identify()
 
     def __exit__(self, _type: object, error: BaseException | None, *_: object) -> None:
         if isinstance(error, CheckpointMismatchError):
@@ -159,15 +153,6 @@ class Checkpoint(Stages):
                 f"The checkpoint {self._folder} was written for {what}: "
                 f"{'; '.join(differences) or 'it has other parameters'}. Repeat the original call "
                 "to resume it. To start afresh, remove it or choose another checkpoint=."
-            )
-
-    def _check_workers(self) -> None:
-        if client := self._engine.client:
-            check_on_workers(
-                client,
-                functools.partial(self._folder.check_holds, "job"),
-                f"see the checkpoint {self._folder}",
-                "Pass checkpoint= a directory or URL that they share with this process.",
             )
 
 

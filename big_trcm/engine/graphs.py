@@ -1,31 +1,25 @@
-"""Turning a wave of tasks into a Dask graph, and running graphs on threads or a cluster."""
+"""Turning a wave of tasks into a Dask graph."""
 
 import functools
 import threading
 import uuid
-import warnings
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import dask.threaded
-import distributed
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from big_trcm.engine.allocator import return_freed_memory, reused_memory
+from big_trcm.engine.allocator import reused_memory
 from big_trcm.engine.handles import load
 from big_trcm.engine.threads import serial_blas
-from big_trcm.engine.workers import wait_until_stopped
 
 T = TypeVar("T")
 Arguments = tuple[Any, ...]
 Graph = tuple[HighLevelGraph, list[Any]]
-Run = Generator[Sequence[Any], None, None]
 
 FAN_IN = 4
 
@@ -110,43 +104,6 @@ def tree(values: Iterable[T], join: Callable[..., T]) -> T:
         rest = [*waiting, *rest]
         rest = [join(*rest)] if len(rest) > 1 else rest
     return rest[0]
-
-
-def run_on_threads(slots: int, graphs: Iterable[Graph]) -> Run:
-    with ThreadPoolExecutor(slots) as pool:
-        for graph, outputs in graphs:
-            with serial_blas():
-                results = dask.threaded.get(graph, outputs, pool=pool)
-            yield results
-
-
-def run_on_cluster(client: distributed.Client, graphs: Iterable[Graph]) -> Run:
-    # The next wave is queued while this one runs, so that no worker waits for the slowest.
-    running: deque[list[distributed.Future]] = deque()
-    try:
-        for graph, outputs in graphs:
-            with warnings.catch_warnings():
-                # Dask advises scattering, but scattered data is lost with its worker.
-                warnings.filterwarnings("ignore", "Sending large graph")
-                running.append(client.get(graph, outputs, sync=False))
-            if len(running) > 1:
-                return_freed_memory()  # Each wave leaves its pickled arguments and results.
-                yield _gather_first(client, running)
-        while running:
-            yield _gather_first(client, running)
-    finally:
-        if unfinished := [future for wave in running for future in wave]:
-            # Tasks that went on writing would undo the clean-up that follows.
-            with suppress(OSError, RuntimeError):  # The cluster itself may be what failed.
-                client.cancel(unfinished)
-                wait_until_stopped(client, [future.key for future in unfinished])
-
-
-def _gather_first(client: distributed.Client, running: deque[list[distributed.Future]]) -> Any:
-    """The results of the oldest wave, which stays in the queue if they do not come."""
-    results = client.gather(running[0])
-    running.popleft()
-    return results
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from big_trcm.engine import graphs
 from big_trcm.engine.graphs import Arguments
 from big_trcm.engine.handles import Shelf, load
 from big_trcm.engine.memory import plan_memory
+from big_trcm.engine.running import run_on_cluster, run_on_threads
 from big_trcm.engine.stages import Stages
 from big_trcm.engine.workers import active_client, check_writable
 from big_trcm.storage.locations import Location
@@ -182,10 +183,7 @@ class Engine:
         waves = [tasks[start : start + size] for start in range(0, len(tasks), size)]
         gate = slots if self.client else None
         built = (graphs.build(kernel, wave, combine, gate) for wave in waves)
-        if self.client:
-            run = graphs.run_on_cluster(self.client, built)
-        else:
-            run = graphs.run_on_threads(slots, built)
+        run = run_on_cluster(self.client, built) if self.client else run_on_threads(slots, built)
         self._runs.add(run)
         return self._report(label, waves, run)
 

@@ -1,17 +1,12 @@
-"""Asking the workers of a cluster what they can reach, and what they are running."""
+"""Asking the workers of a cluster what they can reach."""
 
 import asyncio
-import time
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
 import distributed
 
 from big_trcm.storage.locations import StorageOptions, shown
 from big_trcm.storage.probes import probe_in
-
-_POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 60
 
 
 def active_client() -> distributed.Client | None:
@@ -49,30 +44,9 @@ def check_writable(
             check_on_workers(client, probe, f"write in {shown(directory)}", remedy)
 
 
-def wait_until_stopped(client: distributed.Client, keys: Collection[Any]) -> None:
-    """Wait for the cancelled graphs with these outputs. Dask cannot interrupt a running task."""
-    names = {name for name, _ in keys}
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        if not client.run_on_scheduler(_are_scheduled, names) and not any(
-            client.run(_are_running, names, on_error="ignore").values()
-        ):
-            return
-
-
 async def _failure_of(check: Callable[[], object]) -> str | None:
     try:
         await asyncio.to_thread(check)  # The worker's event loop must go on sending heartbeats.
     except Exception as error:  # Each store has its own.
         return str(error) or type(error).__name__
     return None
-
-
-def _are_scheduled(names: Collection[str], dask_scheduler: distributed.Scheduler) -> bool:
-    return any(key[0] in names for key in dask_scheduler.tasks if isinstance(key, tuple))
-
-
-def _are_running(names: Collection[str], dask_worker: distributed.Worker) -> bool:
-    keys = (task.key for task in dask_worker.state.executing)
-    return any(key[0] in names for key in keys if isinstance(key, tuple))

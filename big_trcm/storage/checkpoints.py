@@ -55,10 +55,6 @@ class Folder:
         Path(self.location).mkdir(parents=True)
         return True
 
-    def check_holds(self, name: str) -> None:
-        if not self._fs.exists(self._file(name)):
-            raise BrokenFileError(f"{name}{_SUFFIX} is missing")
-
     def write(self, name: str, header: Any, arrays: Iterable[np.ndarray] = ()) -> None:
         with self._fs.open(self._file(name), "wb") as file:
             summed = _Summed(file)

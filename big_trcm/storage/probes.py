@@ -37,7 +37,7 @@ def probe_in(directory: str, options: StorageOptions = None) -> Iterator[Probe]:
     fs, path = locations.filesystem(f"{directory}/.big_trcm-{uuid4().hex[:12]}.probe", options)
     try:
         fs.pipe_file(path, b"")
-    except (FileNotFoundError, PermissionError) as error:
+    except OSError as error:
         raise type(error)(
             f"Cannot write in {locations.shown(directory)} ({error}). Check the spelling, that the "
             "bucket or disk is there, and the right to write to it."

@@ -247,7 +247,7 @@ def test_bad_places_are_refused(tmp_path):
 
 
 def test_a_checkpoint_that_workers_cannot_see_is_refused(cluster):
-    with pytest.raises(OSError, match="workers cannot see the checkpoint"):
+    with pytest.raises(OSError, match=r"workers cannot write in memory.*as checkpoint="):
         fraa(X, checkpoint="memory://of-the-driver/job")
 
 
