@@ -28,14 +28,19 @@ def spread_out(monkeypatch, patch_rows=200):
     )
 
 
-def write_matrix(location, values=None):
+def write_matrix(location, values=None, chunks=None):
     values = low_rank(*SHAPE) if values is None else values
-    zarr.create_array(str(location), data=values, chunks=(100, values.shape[1]))
+    zarr.create_array(str(location), data=values, chunks=chunks or (100, values.shape[1]))
     return str(location)
 
 
 def write_gappy(location):
     return write_matrix(location, hide(low_rank(*SHAPE)))
+
+
+def write_columns(location):
+    """In chunks that cut across the rows, so that a job on rows must regroup them."""
+    return write_matrix(location, chunks=(SHAPE[0], 3))
 
 
 def ratings_table():
@@ -102,7 +107,7 @@ JOBS = {
         lambda model: model.predict(np.arange(600), np.arange(600) % 12).prediction.to_numpy(),
     ),
     # It returns a table, and writes nothing but scratch.
-    "row_tests": Job(write_matrix, _row_tests, lambda table: table.statistic.to_numpy()),
+    "row_tests": Job(write_columns, _row_tests, lambda table: table.statistic.to_numpy()),
 }
 WRITERS = [name for name in JOBS if name != "row_tests"]
 

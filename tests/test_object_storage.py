@@ -1,7 +1,9 @@
 """Inputs, outputs and scratch on a real S3 server."""
 
+import functools
 import subprocess
 import sys
+import traceback
 
 import fsspec
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 import zarr
 
 import big_trcm as bt
+from big_trcm.storage.output import Output
+from tests.checkpoints.jobs import cut_short
 from tests.jobs import JOBS, WRITERS, contents, ratings_table, reopened, spread_out, write_matrix
 from tests.samples import hide, low_rank
 
@@ -92,23 +96,50 @@ def test_options_reach_the_workers_and_no_repr(bucket, cluster, s3_server):
     assert SECRET not in repr([ratings, ratings.partitions, ratings.sources])
 
 
+def test_options_land_in_no_store_checkpoint_or_message(bucket, tmp_path):
+    given = {"storage_options": {"key": "given", "secret": SECRET}}
+    x = bt.open_array(write_matrix(f"{bucket}/in.zarr", GAPPY), **given)
+    fill = functools.partial(bt.fraa, x, rtol=0.1)
+    cut_short(fill, 1, rank=3, checkpoint=tmp_path / "job")
+    fill(3).save(f"{bucket}/saved.zarr", **given)
+    loaded = bt.load(f"{bucket}/saved.zarr", **given)
+    loaded.save(tmp_path / "copy.zarr")
+    texts = [repr(x), repr(x.encoding), repr(loaded)]
+    fsspec.filesystem("s3").rm_file(f"{bucket}/saved.zarr/filled/c/0/0")
+    for failing in (
+        lambda: fill(2, checkpoint=tmp_path / "job"),
+        lambda: loaded.save(f"{bucket}-typo/x", **given),
+        lambda: bt.open_array(f"{bucket}/absent", **given),
+        lambda: np.asarray(bt.load(f"{bucket}/saved.zarr", **given)),
+    ):
+        with pytest.raises((OSError, bt.CheckpointMismatchError)) as caught:
+            failing()
+        texts += traceback.format_exception(caught.value)
+    for fs, root in fsspec.url_to_fs(bucket, use_listings_cache=False), fsspec.url_to_fs(tmp_path):
+        texts += [fs.cat_file(file).decode("latin-1") for file in fs.find(root)]
+    assert SECRET not in "".join(texts)
+
+
 def test_a_password_in_a_url_stays_out_of_messages():
     with pytest.raises(ValueError, match=r"https://ann:\.\.\.@127.0.0.1/x\?\.\.\.") as refusal:
         bt.impute(GAPPY, out=f"https://ann:{SECRET}@127.0.0.1/x?token={SECRET}")
     assert SECRET not in str(refusal.value)
 
 
-@pytest.mark.parametrize("keyword", ["out", "scratch"])
+@pytest.mark.parametrize("keyword", ["out", "scratch", "checkpoint"])
 def test_a_missing_bucket_is_refused_and_not_created(keyword, bucket):
     with pytest.raises(FileNotFoundError, match="Cannot write in s3://"):
         bt.impute(GAPPY, **{keyword: f"{bucket}-typo/x"})
     assert not fsspec.filesystem("s3", use_listings_cache=False).exists(f"{bucket}-typo")
 
 
-def test_an_input_is_known_under_another_protocol_name(bucket):
+@pytest.mark.parametrize("prefix", ["s3a:", "simplecache::s3:"])
+def test_an_input_is_known_under_another_name(prefix, bucket):
     source = write_matrix(f"{bucket}/in.zarr", GAPPY)
     with pytest.raises(ValueError, match="overlaps the input"):
-        bt.impute(source, out=source.replace("s3:", "s3a:"), overwrite=True)
+        Output(source, overwrite=True, sources=[source.replace("s3:", prefix)])
+    with pytest.raises(ValueError, match="overlaps the input"):
+        bt.impute(source, out=source.replace("s3:", prefix), overwrite=True)
 
 
 def ways_to_open(store, name):

@@ -1,13 +1,19 @@
 """What the long jobs survive: dying workers, a killed driver, full disks and damaged stores."""
 
+import itertools
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dask
 import numpy as np
@@ -63,14 +69,18 @@ def test_a_worker_dies_in_a_task_and_another_joins(name, finished, cluster, tmp_
     job, source, fuse = JOBS[name], finished / name / "in.zarr", tmp_path / "fuse"
     (signatures := tmp_path / "signatures").mkdir()
     cluster.wait_for_workers(2)
-    expected = job.numbers(job.run(source))
+    with mock.patch.object(graphs, "build", side_effect=graphs.build) as builds:
+        expected = job.numbers(job.run(source))
+    # The worker dies halfway through the graphs that have several tasks for the cluster.
+    n_graphs = sum(1 for call in builds.call_args_list if call.args[3] and call.args[1][1:])
+    countdown = itertools.count(-((n_graphs - 1) // 2))
     pids, build = cluster.run(os.getpid), graphs.build
     at_first = set(pids.values())
 
     def watched(kernel, tasks, combine, slots):
         if slots is None:  # work on a sample, in this process
             return build(kernel, tasks, combine, slots)
-        kernel = Watched(kernel, signatures, fuse if tasks[1:] else None)
+        kernel = Watched(kernel, signatures, fuse if tasks[1:] and next(countdown) >= 0 else None)
         if not fuse.exists() or len(list(signatures.iterdir())) > 2:
             return build(kernel, tasks, combine, slots)
         cluster.wait_for_workers(2, timeout=120)  # for the one that the nanny starts
@@ -87,20 +97,26 @@ def test_a_worker_dies_in_a_task_and_another_joins(name, finished, cluster, tmp_
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 import pytest, zarr
+from big_trcm.storage.media import Disk
 from tests.jobs import JOBS, WRITERS, spread_out
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 async def write_and_die(store, key, value, write=zarr.storage.LocalStore.set):
     await write(store, key, value)
     if "/c/" in key:
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 spread_out(pytest.MonkeyPatch())
 zarr.storage.LocalStore.set = write_and_die
-for name in WRITERS:
+for name in JOBS:
     if not (child := os.fork()):
         root = f"{sys.argv[1]}/{name}"
-        options = {"out": f"{root}/out.zarr", "overwrite": True, "scratch": sys.argv[2]}
-        JOBS[name].run(f"{root}/in.zarr", **options)
+        output = {"out": f"{root}/out.zarr", "overwrite": True}
+        if name not in WRITERS:  # It writes only scratch.
+            output, Disk.write = {}, lambda *given, write=Disk.write: (write(*given), die())
+        JOBS[name].run(f"{root}/in.zarr", scratch=sys.argv[2], **output)
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL, name
 """
@@ -139,22 +155,47 @@ def test_no_room_for_the_output_harms_nothing(name, finished, monkeypatch):
     assert contents(root) == before
 
 
-# Tucker and the tests of rows read their input again, rather than keep a copy.
-USERS_OF_SCRATCH = ["impute", "svd", "sparse_covariance", "ratings"]
+# Tucker reads its input again, rather than keep a copy.
+USERS_OF_SCRATCH = [name for name in JOBS if name != "tucker"]
 
 
 @pytest.mark.parametrize("name", USERS_OF_SCRATCH)
 def test_no_room_in_scratch_harms_nothing(name, finished, tmp_path):
     root, before = finished / name, contents(finished / name)
-    options = {"out": root / "out.zarr", "overwrite": True, "scratch": tmp_path}
+    output = {"out": root / "out.zarr", "overwrite": True} if name in WRITERS else {}
     with pytest.raises(OSError, match="Pass scratch= a larger disk"):
-        run_with_small_files(JOBS[name], root / "in.zarr", 2000, **options)
+        run_with_small_files(JOBS[name], root / "in.zarr", 2000, scratch=tmp_path, **output)
     assert contents(root) == before
     assert not list(tmp_path.iterdir())
 
 
+@contextmanager
+def as_an_ordinary_user():
+    """File modes do not bind root. Only the real user changes, for whom rights are looked up."""
+    user = os.getuid()
+    os.setreuid(user or 65534, -1)
+    try:
+        yield
+    finally:
+        os.setreuid(user, -1)
+
+
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_read_only_target_is_refused(name, finished, bucket, s3_server):
+def test_a_read_only_directory_or_store_is_refused(name, finished):
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
+        out = shutil.copytree(finished / name / "out.zarr", Path(folder, "out.zarr").resolve())
+        before = contents(folder)
+        for locked, unlocked in itertools.permutations([out, out.parent]):
+            locked.chmod(0o555)
+            unlocked.chmod(0o777)
+            refusal = pytest.raises(PermissionError, match=f"because {locked} is not writable")
+            with as_an_ordinary_user(), refusal:
+                JOBS[name].run(finished / name / "in.zarr", out=out, overwrite=True)
+        assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_read_only_bucket_is_refused(name, finished, bucket, s3_server):
     out = f"{bucket}/out.zarr"
     zarr.create_array(out, data=np.ones(3))
     before = contents(bucket)
@@ -162,6 +203,31 @@ def test_a_read_only_target_is_refused(name, finished, bucket, s3_server):
     with pytest.raises(PermissionError, match="Cannot write in s3://"):
         JOBS[name].run(finished / name / "in.zarr", out=out, overwrite=True)
     assert contents(bucket) == before
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_read_only_scratch_is_refused(name, finished, bucket, s3_server):
+    s3_server.read_only.append(bucket.removeprefix("s3:/"))
+    with pytest.raises(PermissionError, match="Cannot write in s3://"):
+        JOBS[name].run(finished / name / "in.zarr", scratch=f"{bucket}/scratch")
+
+
+@pytest.mark.parametrize("name", USERS_OF_SCRATCH)
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_ctrl_c_leaves_no_scratch(name, on_s3, finished, bucket, tmp_path, monkeypatch):
+    scratch, put, count = bucket if on_s3 else tmp_path, ScratchDirectory.put, itertools.count()
+
+    def put_and_interrupt(directory, values):
+        kept = put(directory, values)
+        if next(count) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return kept
+
+    monkeypatch.setattr(ScratchDirectory, "put", put_and_interrupt)
+    # The traceback keeps the job's arrays alive, as it would in a notebook.
+    with pytest.raises(KeyboardInterrupt) as _traceback:
+        JOBS[name].run(finished / name / "in.zarr", scratch=scratch)
+    assert not contents(scratch)
 
 
 def flip_a_bit(path):

@@ -18,6 +18,7 @@ KINDS = {
         planning/plan_bounds:a_job_stays_within_its_plan
         planning/plan_bounds:the_ratings_fit_stays_within_its_plan""",
     "one side is taken to be short": """neither_side_gets_a_dense_square
+        a_very_long_side_is_planned_within_the_budget_or_refused_with_an_estimate
         imputation/impute:a_job_over_the_budget_is_refused_before_any_read
         models/ratings/ratings_model:orientation_changes_nothing""",
     "a dense square of variables": """neither_side_gets_a_dense_square
@@ -41,7 +42,8 @@ KINDS = {
     "BLAS oversubscribes the cores": """tasks_limit_blas_to_one_thread
         blas_gets_its_threads_back_whichever_task_ends_last""",
     "one gap breaks a job": "one_gap_spoils_nothing_else_or_is_refused_with_advice",
-    "values under a mask leak": "a_gap_is_a_gap_whatever_lies_under_it",
+    "values under a mask leak": """a_gap_is_a_gap_whatever_lies_under_it
+        a_masked_tensor_is_rebuilt_whatever_lies_under_the_mask""",
     "an empty line is dropped": """an_empty_column_keeps_its_place
         imputation/impute:empty_lines_stay_nan_and_are_reported""",
     "a NaN spreads": """one_gap_spoils_nothing_else_or_is_refused_with_advice

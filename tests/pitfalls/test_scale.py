@@ -9,6 +9,7 @@ import zarr
 from dask.callbacks import Callback
 from threadpoolctl import threadpool_info, threadpool_limits
 
+import big_trcm as bt
 from big_trcm.decomposition import fraa_selection
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
@@ -78,6 +79,17 @@ def test_neither_side_gets_a_dense_square(job, shape):
     else:
         job(job.sample())
         assert peak_bytes(job, x, "80MB") < 100e6
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_very_long_side_is_planned_within_the_budget_or_refused_with_an_estimate(turned):
+    x = da.empty((50, 400_000), chunks=(50, 10_000))
+    x = x.T if turned else x
+    found = bt.plan(bt.svd, x, 10, memory="100MB", workers=2, missing=0)
+    assert found.fits
+    assert found.worker_bytes < 100e6
+    with pytest.raises(bt.MemoryBudgetError, match=r"needs about [\d.]+ MiB"):
+        bt.svd(x, 10, memory="1MB")
 
 
 def graph_sizes(call):

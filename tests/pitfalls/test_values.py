@@ -63,6 +63,15 @@ def test_a_gap_is_a_gap_whatever_lies_under_it(job):
     assert_array_equal(job(with_signalling_nans(x)), expected)
 
 
+@pytest.mark.parametrize("beneath", [0, -999, np.nan])
+def test_a_masked_tensor_is_rebuilt_whatever_lies_under_the_mask(beneath):
+    rng = np.random.default_rng(0)
+    x = np.einsum("i,j,k", *(rng.normal(size=n) for n in (6, 5, 4)))
+    gaps = rng.random(x.shape) < 0.2
+    found = bt.tucker(np.ma.array(np.where(gaps, beneath, x), mask=gaps), 1, rtol=1e-8)
+    assert_same(found.reconstruct(), x, 1e-4)
+
+
 def test_signalling_nans_are_gaps_in_searches_and_in_new_data():
     x = hide(low_rank(60, 12), 0.05)
     model, factors = bt.fit_trcm(x), bt.svd(x, 3)
