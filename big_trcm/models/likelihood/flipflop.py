@@ -14,6 +14,7 @@ from big_trcm.conditioning.transforming import apply_along_rows
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.operators import Covariance, Identity
 from big_trcm.linalg.roots import whitening
 from big_trcm.models.change import relative_change
@@ -65,6 +66,7 @@ class _Progress:
         return _Progress(state, self.rng, finished, min(change, self.lowest), idle)
 
 
+@serial_blas()  # NumPy's and SciPy's thread pools would take turns, and spin against each other.
 def flipflop(
     engine: Engine,
     problem: Problem,

@@ -13,6 +13,7 @@ import numpy as np
 from big_trcm.conditioning.gibbs import gibbs_sweep
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.kronecker import whiten_others
 from big_trcm.linalg.maps import apply_all
 from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity
@@ -110,6 +111,7 @@ def check_chain(shape: Sequence[int], names: Sequence[str]) -> None:
         )
 
 
+@serial_blas()
 def sample_posterior(
     engine: Engine,
     problem: Problem,
