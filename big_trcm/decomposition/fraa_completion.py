@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from big_trcm.data.survey import Survey
-from big_trcm.decomposition.fraa_regression import regress, solve_rows
+from big_trcm.decomposition.fraa_regression import fill_gaps, regress, solve_rows, zero_gaps
+from big_trcm.decomposition.multilinear import energy
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
@@ -117,7 +118,10 @@ def _add(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _fill(block: np.ndarray, fit: Fit) -> np.ndarray:
-    return np.vstack([fit.fill(panel) for panel in _panels(block)])
+    filled = np.empty(block.shape, block.dtype)
+    for panel, target in zip(_panels(block), _panels(filled), strict=True):
+        target[:] = fit.fill(panel)
+    return filled
 
 
 def _panels(block: np.ndarray) -> list[np.ndarray]:
@@ -131,7 +135,11 @@ def _in_units(block: np.ndarray, unit: float) -> np.ndarray:
 
 
 def _column_sums(block: np.ndarray, unit: float) -> tuple[np.ndarray]:
-    return (np.sum([np.nansum(_in_units(panel, unit), axis=0) for panel in _panels(block)], 0),)
+    total = np.zeros(block.shape[1])
+    for panel in _panels(block):
+        zero_gaps(rows := _in_units(panel, unit))
+        total += rows.sum(axis=0)
+    return (total,)
 
 
 def _step(
@@ -142,17 +150,15 @@ def _step(
     basis = np.ascontiguousarray(fit.basis)
     for panel in _panels(block):
         rows = _in_units(panel, fit.unit)
-        gaps = np.isnan(rows)
-        rows = np.where(gaps, 0, rows)
+        gaps = zero_gaps(rows)
         if start is None:
             scores = rows @ basis
             solve_rows(gaps, basis, fit.ridge, scores)
-            fitted = scores @ basis.T
-            rows += fitted * gaps
+            residual += fill_gaps(rows, gaps, scores @ basis.T)
+            product = rows @ vectors
         else:
-            rows += np.outer(~gaps.all(axis=1), start) * gaps
-            fitted = rows @ basis @ basis.T
-        fitted -= rows
-        residual += float(np.vdot(fitted, fitted))
-        image += rows.T @ (rows @ vectors)
+            fill_gaps(rows, gaps, np.outer(~gaps.all(axis=1), start))
+            product = rows @ vectors
+            residual += max(energy(rows) - energy(product[:, : basis.shape[1]]), 0.0)
+        image += (product.T @ rows).T
     return image, residual

@@ -13,8 +13,9 @@ _WIDEST_PROJECTOR = 400
 def regress(rows: np.ndarray, basis: np.ndarray, ridge: np.ndarray | float = 0.0) -> np.ndarray:
     """The coefficients, (rows, rank), with a ``ridge`` on each. An empty row gets NaN."""
     basis = np.require(basis, float, ["C", "W"])
-    gaps = np.isnan(rows, order="C")
-    scores = np.where(gaps, 0, rows) @ basis
+    rows = np.array(rows, float, order="C")
+    gaps = zero_gaps(rows)
+    scores = rows @ basis
     solve_rows(gaps, basis, ridge, scores)
     scores[gaps.all(axis=1)] = np.nan
     return scores
@@ -37,23 +38,49 @@ def solve_rows(
     products[:] = (products + (fills * gaps) @ basis) @ inverse
 
 
+# Gaps fall at random, so these loops select values where numpy's would mispredict branches.
+
+
+@compiled
+def zero_gaps(rows: np.ndarray) -> np.ndarray:
+    """Set the gaps to zero in place, and return their mask."""
+    gaps = np.empty(rows.shape, np.bool_)
+    for i in range(rows.shape[0]):
+        for j in range(rows.shape[1]):
+            value = rows[i, j]
+            gaps[i, j], rows[i, j] = value != value, value if value == value else 0.0
+    return gaps
+
+
+@compiled
+def fill_gaps(rows: np.ndarray, gaps: np.ndarray, fitted: np.ndarray) -> float:
+    """Add a fit to the zeroed gaps in place, and return its squared error in the other cells."""
+    residual = 0.0
+    for i in range(rows.shape[0]):
+        for j in range(rows.shape[1]):
+            rows[i, j] += gaps[i, j] * fitted[i, j]
+            residual += (rows[i, j] - fitted[i, j]) ** 2
+    return residual
+
+
 @compiled
 def _solve_rows(
     gaps: np.ndarray, basis: np.ndarray, full: np.ndarray, empty: np.ndarray, scores: np.ndarray
 ) -> None:
     width, rank = basis.shape
-    chosen, factor = np.empty((width + 1, rank)), np.empty((rank, rank))
-    factorized_full = False
+    chosen, factor = np.empty((width, rank)), np.empty((rank, rank))
+    columns, factorized_full = np.empty(width + 1, np.uint64), False
     for row in range(len(gaps)):
         n_gaps = gaps[row].sum()
         if n_gaps or not factorized_full:
             # Take the gaps from the whole Gram matrix or add up the rest, whichever are fewer.
             subtract, count = 2 * n_gaps < width, 0
             for column in range(width):
-                if gaps[row, column] == subtract:
-                    for a in range(rank):
-                        chosen[count, a] = basis[column, a]
-                    count += 1
+                columns[count] = column
+                count += gaps[row, column] == subtract
+            for at in range(count):
+                for a in range(rank):
+                    chosen[at, a] = basis[columns[at], a]
             np.dot(chosen[:count].T, chosen[:count], factor)
             start, sign = (full, -1.0) if subtract else (empty, 1.0)
             for a in range(rank):
