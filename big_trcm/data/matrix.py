@@ -30,6 +30,14 @@ def matrix_layout(x: Labelled, dim: Dim = None) -> Layout:
     return Layout(x.shape, rows, tuple(columns))
 
 
+def tall_layout(given: Layout) -> tuple[Layout, slice]:
+    """The layout with its longer side as rows, and the slice that converts pairs either way."""
+    n_rows, n_columns = given.matrix_shape
+    return (
+        (given, slice(None)) if n_rows >= n_columns else (given.transposed, slice(None, None, -1))
+    )
+
+
 def _axis(x: Labelled, name: Hashable) -> int:
     if name in x.dims:
         return x.dims.index(name)

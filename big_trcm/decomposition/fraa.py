@@ -16,7 +16,7 @@ from big_trcm.data.access import checked_output
 from big_trcm.data.delivery import deliver
 from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import as_labelled
-from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.matrix import Dim, matrix_layout, tall_layout
 from big_trcm.data.results import Filled, shape_text
 from big_trcm.data.resuming import resuming
 from big_trcm.data.survey import survey
@@ -202,8 +202,7 @@ def _run(function: str, call: dict[str, Any]) -> Completion:
     given = matrix_layout(data, call["dim"])
     _check(given.matrix_shape, rank, n_clusters, settings)
     output = checked_output(out, overwrite, data.sources)
-    tall = given.matrix_shape[0] >= given.matrix_shape[1]
-    layout = given if tall else given.transposed
+    layout, turn = tall_layout(given)
 
     # The products are too thin to gain from BLAS threads, which spin between them.
     with (
@@ -215,7 +214,7 @@ def _run(function: str, call: dict[str, Any]) -> Completion:
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         blocks = blocks if blocks.shelves else cache(engine, blocks)
         found = survey(engine, blocks)
-        counts = (found.row_counts, found.column_counts)[:: 1 if tall else -1]
+        counts = (found.row_counts, found.column_counts)[turn]
         _check(tuple(map(np.count_nonzero, counts)), rank, n_clusters, settings)
         if rank is None or n_clusters != 1:
             sample = sample_rows(engine, blocks, found, settings.seed)

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.labelled import Labelled
+from big_trcm.data.matrix import Dim, matrix_layout, tall_layout
 from big_trcm.data.resuming import resuming
 from big_trcm.decomposition.svd_costs import svd_costs
 from big_trcm.decomposition.svd_gaps import complete_for_svd
@@ -25,6 +26,7 @@ from big_trcm.decomposition.svd_result import SVD
 from big_trcm.decomposition.svd_solving import Solver, triplets
 from big_trcm.decomposition.svd_standardizing import Lines, Side, Standardized, standardize
 from big_trcm.engine.costs import admit
+from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
 from big_trcm.engine.threads import serial_blas
@@ -125,10 +127,7 @@ def svd(
             ("columns", "column_weights", column_weights, given.column_axes),
         )
     ]
-    # The work is done with the longer side as rows; `turn` converts pairs either way.
-    tall = given.matrix_shape[0] >= given.matrix_shape[1]
-    layout, turn = (given, slice(None)) if tall else (given.transposed, slice(None, None, -1))
-    start = partial(Solver, wanted=rank, rtol=rtol, max_iter=max_iter, seed=seed)
+    layout, _ = tall_layout(given)
 
     # The driver's matrices are too thin to share out, and idle BLAS threads spin beside the tasks.
     with (
@@ -137,28 +136,45 @@ def svd(
         serial_blas(),
     ):
         admit(engine, svd_costs, values, layout, data.dtype, rank, sides, max_iter)
-        source, filled = Sweeper.of(engine, values, layout, data.dtype), True
-        # Most data needs nothing done to it, and the first product shows whether that is so.
-        solver = start(Standardized.plain(source)) if all(s.is_plain for s in sides) else None
-        if solver is None or not solver.is_sound:
-            ready = standardize(source, *sides[turn])
-            live = ready.live_rows.sum(), ready.live_columns.sum()
-            _check_rank(rank, live[turn], " once wholly missing lines are left out")
-            if ready.has_gaps:
-                source, filled = complete_for_svd(ready, rank, seed, max_iter)
-                ready = standardize(source, *sides[turn])
-            solver = start(ready)
-        found, ready = solver.solve(), solver.data
-        long, s, short = triplets(ready, solver.embed(found.vectors))
-        n_passes = engine.n_passes
-        factors = (
-            deliver_factor(engine, data, layout.row_axes, long),
-            short.astype(long.dtype).reshape(*layout.column_shape, -1),
-        )[turn]
-    if found.error > rtol:
-        warn_unconverged("The SVD", found.n_iter, found.error, rtol, 2)
+        source = Sweeper.of(engine, values, layout, data.dtype)
+        return decompose(source, data, given, sides, rank, rtol, max_iter, seed)
 
-    n_samples = (ready.live_rows, ready.live_columns)[turn][center == "rows"].sum()
+
+def decompose(
+    source: Sweeper,
+    data: Labelled,
+    given: Layout,
+    sides: list[Side],
+    rank: int | float,
+    rtol: float,
+    max_iter: int,
+    seed: int,
+) -> SVD:
+    """The SVD of the matrix ``given``, whose `tall_layout` the source sweeps."""
+    engine, (layout, turn), filled = source.engine, tall_layout(given), True
+    start = partial(Solver, wanted=rank, rtol=rtol, max_iter=max_iter, seed=seed)
+    # Most data needs nothing done to it, and the first product shows whether that is so.
+    solver = start(Standardized.plain(source)) if all(s.is_plain for s in sides) else None
+    if solver is None or not solver.is_sound:
+        ready = standardize(source, *sides[turn])
+        live = ready.live_rows.sum(), ready.live_columns.sum()
+        _check_rank(rank, live[turn], " once wholly missing lines are left out")
+        if ready.has_gaps:
+            source, filled = complete_for_svd(ready, rank, seed, max_iter)
+            ready = standardize(source, *sides[turn])
+        solver = start(ready)
+    found, ready = solver.solve(), solver.data
+    long, s, short = triplets(ready, solver.embed(found.vectors))
+    n_passes = engine.n_passes
+    factors = (
+        deliver_factor(engine, data, layout.row_axes, long),
+        short.astype(long.dtype).reshape(*layout.column_shape, -1),
+    )[turn]
+    if found.error > rtol:
+        warn_unconverged("The SVD", found.n_iter, found.error, rtol, 3)
+
+    only_rows = sides[0].center and not sides[1].center
+    n_samples = (ready.live_rows, ready.live_columns)[turn][only_rows].sum()
     with np.errstate(over="ignore"):  # Data near the largest float has no finite variance.
         variance = (s * ready.unit) ** 2 / max(n_samples - 1, 1)
     rows, columns = [ready.rows, ready.columns][turn]
@@ -174,7 +190,7 @@ def svd(
         n_iter=found.n_iter,
         n_passes=n_passes,
         axes=given.row_axes + given.column_axes,
-        lazy=type(values) is not np.ndarray,
+        lazy=source.sparse or type(data.values) is not np.ndarray,
         template=xr.DataArray(0, name=data.name, attrs=data.attrs)
         if data.kind == "DataArray"
         else None,

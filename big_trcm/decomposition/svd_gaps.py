@@ -40,7 +40,7 @@ def complete_for_svd(
         rank += (data.rows.mean is not None) + (data.columns.mean is not None)
     fit = complete(engine, blocks, found, int(rank), settings)
     if not fit.converged:
-        warn_unconverged("Filling the gaps", fit.n_iter, fit.change, RTOL, 3)
+        warn_unconverged("Filling the gaps", fit.n_iter, fit.change, RTOL, 4)
     filled = fit.filled(blocks)
     filled = filled.deferred(_undo, *sides) if adjusted else filled
     return Sweeper.of_blocks(engine, filled, keep=True), fit.converged

@@ -66,7 +66,7 @@ class Band:
         if len(self.tiles) == 1:
             return next(self.pieces(panel))[1]
         shape = len(self.tiles[0][panel]), sum(map(len, self.places))
-        whole = np.empty(shape, self.tiles[0].dtype)
+        whole = np.empty_like(self.tiles[0], shape=shape)
         for place, piece in self.pieces(panel):
             consecutive = place[-1] - place[0] == len(place) - 1
             whole[:, slice(place[0], place[-1] + 1) if consecutive else place] = piece

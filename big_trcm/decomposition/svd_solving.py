@@ -158,7 +158,11 @@ def triplets(data: Standardized, basis: np.ndarray) -> tuple[RowBlocks, np.ndarr
         )
 
     shelf, gram, kept = project(_project)
-    if (root := _safe_root(gram)) is not None:
+    root = _safe_root(gram)
+    if root is not None and _needs_no_turn(root, matrix.dtype):
+        values, right = root.diagonal().copy(), np.eye(rank)
+        turns = [1 / values] * len(rows)
+    elif root is not None:
         left, values, right = np.linalg.svd(root)
         turns = [scipy.linalg.solve_triangular(root, left)] * len(rows)
     else:
@@ -191,8 +195,17 @@ def _safe_root(gram: np.ndarray) -> np.ndarray | None:
     return np.linalg.cholesky(cosines).T * lengths
 
 
+def _needs_no_turn(root: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether the vectors of this triangle are in order, and orthogonal but for rounding."""
+    lengths = root.diagonal()
+    in_order = (lengths[:-1] >= lengths[1:]).all()
+    return bool(in_order and np.abs(np.triu(root / lengths, 1)).max() < np.finfo(dtype).eps ** 0.8)
+
+
 def _product(band: Band, live: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    product = np.vstack([times(list(band.pieces(panel)), basis) for panel in band.product_panels()])
+    product = np.empty((len(band), basis.shape[1]), basis.dtype)
+    for panel in band.product_panels():
+        product[panel] = times(list(band.pieces(panel)), basis)
     return product if live.all() else product[live]
 
 
@@ -208,9 +221,11 @@ def _factorize(band: Band, live: np.ndarray, basis: np.ndarray, shelf: Shelf) ->
 
 
 def _turn(vectors: np.ndarray, turn: np.ndarray, signs: np.ndarray, live: np.ndarray) -> np.ndarray:
-    turned = vectors @ (turn * signs).astype(vectors.dtype)
+    """``turn`` is a matrix, or only its diagonal."""
+    turn = (turn * signs).astype(vectors.dtype)
+    turned = vectors * turn if turn.ndim == 1 else vectors @ turn
     if live.all():
         return turned
-    block = np.full((len(live), turn.shape[1]), np.nan, vectors.dtype)
+    block = np.full((len(live), len(signs)), np.nan, vectors.dtype)
     block[live] = turned
     return block

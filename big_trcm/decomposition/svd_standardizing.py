@@ -169,6 +169,6 @@ def _band_squares(band: Band, axis: int) -> tuple[Any, np.ndarray | None]:
             total[panel if axis else place] += (
                 piece.squares(axis)
                 if isinstance(piece, SparsePiece)
-                else np.square(piece, dtype=float).sum(axis=axis)
+                else np.einsum(piece, [0, 1], piece, [0, 1], [1 - axis], dtype=float)
             )
     return (0, total) if axis else (total, None)

@@ -1,20 +1,24 @@
 """`ridge_path`: ridge regression at every penalty, from one singular value decomposition."""
 
 import os
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from big_trcm.data.matrix import Dim
-from big_trcm.decomposition.svd import svd
-from big_trcm.decomposition.svd_standardizing import reciprocal
+from big_trcm.data.matrix import Dim, tall_layout
+from big_trcm.decomposition.svd import decompose
+from big_trcm.decomposition.svd_matrix import Band, Matrix
+from big_trcm.decomposition.svd_standardizing import Lines, Side, reciprocal
 from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.checking import is_count
+from big_trcm.engine.sweeps import Sweeper
+from big_trcm.engine.threads import serial_blas
+from big_trcm.linalg.checking import check_seed, is_count
+from big_trcm.linalg.stopping import check_stopping
 from big_trcm.regression.costs import ridge_costs
 from big_trcm.regression.families import family_named
 from big_trcm.regression.problem import Problem
@@ -125,28 +129,23 @@ def ridge_path(
     if rank is not None and not is_count(rank, min(n - 1, p)):
         raise ValueError(f"rank={rank!r} must be a whole number from 1 to {min(n - 1, p)}.")
     rank = rank or min(n - 1, p)
-    with Engine(memory, scratch, progress) as engine:
+    check_stopping(rtol, max_iter)
+    check_seed(seed)
+    with Engine(memory, scratch, progress) as engine, serial_blas():
         n_penalties = _N_PENALTIES if penalties is None else len(penalties)
         admit(engine, ridge_costs, problem, rank, bool(scale), n_penalties, max_iter)
-        ranges = _checked_ranges(engine, problem)
+        layout, _ = tall_layout(problem.layout)
+        # Small penalties need every digit.
+        source = Sweeper.of(engine, problem.values, layout, np.dtype(float))
+        ranges = _checked_ranges(Matrix(source), problem, axis=int(layout != problem.layout))
         graded = not scale and rank == min(n - 1, p) and _are_graded(ranges)
         if graded:
             engine.plan.concurrency(
                 32 * p * rank, "a ridge path on predictors of such unlike scales"
             )
-    factors = svd(
-        problem.values.astype(float, copy=False),  # Small penalties need every digit.
-        rank,
-        center="columns",
-        scale="columns" if scale or graded else None,
-        dim=problem.layout.column_axes,
-        memory=memory,
-        scratch=scratch,
-        seed=seed,
-        rtol=rtol,
-        max_iter=max_iter,
-        progress=progress,
-    )
+        sides = [Side(Lines()), Side(Lines(), center=True, scale=bool(scale or graded))]
+        plain = replace(problem.data, kind="array")
+        factors = decompose(source, plain, problem.layout, sides, rank, rtol, max_iter, seed)
     rank = int(np.sum(factors.s > _NEGLIGIBLE * factors.s[0]))
     if rank == 0:
         raise ValueError("Every predictor is constant, so there is nothing to regress on.")
@@ -183,7 +182,7 @@ def ridge_path(
         link="identity",
         converged=factors.converged,
         n_iter=factors.n_iter,
-        n_passes=engine.n_passes + factors.n_passes,
+        n_passes=factors.n_passes,
         predictor_dims=problem.predictor_dims,
         predictor_axes=problem.layout.column_axes,
         y=problem.y,
@@ -225,28 +224,41 @@ def _in_own_units(u: Any, s: np.ndarray, vt: Any, spread: np.ndarray) -> tuple[A
     return u @ left[np.argsort(pivots)], values, (basis @ right)[np.argsort(order)].T
 
 
-def _checked_ranges(engine: Engine, problem: Problem) -> np.ndarray:
-    """`svd` would fill gaps and lose squares that overflow, and the coefficients would not say."""
-    source = problem.source(engine)
-    source.keep = False
-    _, notes = source.sweep(_sizes, source.tiles.rows, None, label="checking values", extra_bytes=0)
-    numbers, sizes, ranges = map(np.concatenate, zip(*notes, strict=True))
+def _checked_ranges(matrix: Matrix, problem: Problem, axis: int) -> np.ndarray:
+    """`svd` would fill gaps and lose squares that overflow, and the coefficients would not say.
+
+    The samples lie along ``axis`` of the matrix.
+    """
+    by_column, by_row = matrix.sweep(_extremes, axis, label="checking values")
+    ends = matrix.in_row_order(by_row) if axis else by_column.ends
+    sizes = np.abs(ends).max(axis=0)
     if (gaps := ~np.isfinite(sizes)).any():
-        problem.refuse_gap(int(numbers[gaps].min()))
+        problem.refuse_gap(int(gaps.argmax()))
     if (extreme := (sizes > _LARGEST) | ((sizes > 0) & (sizes < 1 / _LARGEST))).any():
-        label = problem.predictors[numbers[extreme]].tolist()[0]
+        label = problem.predictors[extreme].tolist()[0]
         raise ValueError(
             f"Predictor {label!r} reaches {sizes[extreme][0]:g}, but a ridge path needs that to be "
             f"between {1 / _LARGEST:g} and {_LARGEST:g}. Give it in other units."
         )
-    return ranges
+    return ends.sum(axis=0)
 
 
-def _sizes(tiles: Sequence[Any], numbers: np.ndarray, _: None) -> tuple[int, Any]:
-    """Note each predictor's largest absolute value, which is NaN if it has a gap, and its range."""
-    ends = [end for tile in tiles for end in (tile.min(axis=1), tile.max(axis=1))]
-    if scipy.sparse.issparse(tiles[0]):
-        ends = [end.toarray().ravel() for end in ends]
-    extremes = np.array(ends, float)
-    with np.errstate(all="ignore"):
-        return 0, (numbers, np.abs(extremes).max(axis=0), np.ptp(extremes, axis=0))
+@dataclass(frozen=True, eq=False)
+class _Extremes:
+    """Minus the least value of each predictor, and its greatest; NaN if it has a gap."""
+
+    ends: np.ndarray
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(np.maximum(self.ends, other.ends))
+
+
+def _extremes(band: Band, axis: int) -> tuple[Any, np.ndarray | None]:
+    ends = np.full((2, len(band) if axis else sum(map(len, band.places))), -np.inf)
+    for place, tile in zip(band.places, band.tiles, strict=True):
+        found = [-tile.min(axis=axis), tile.max(axis=axis)]
+        if scipy.sparse.issparse(tile):
+            found = [end.toarray().ravel() for end in found]
+        lines = slice(None) if axis else place
+        ends[:, lines] = np.maximum(ends[:, lines], found)
+    return (0, ends) if axis else (_Extremes(ends), None)
