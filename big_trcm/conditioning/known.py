@@ -13,7 +13,7 @@ from big_trcm.data.alignment import aligned_square, aligned_term
 from big_trcm.data.inputs import Labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.engine.layout import Layout
-from big_trcm.linalg.checking import as_covariance, in_safe_units
+from big_trcm.linalg.given import as_covariance, in_safe_units
 from big_trcm.linalg.operators import Covariance
 
 

@@ -23,7 +23,7 @@ from big_trcm.linalg.maps import apply_all
 from big_trcm.linalg.noise import signs_at
 from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 from big_trcm.linalg.parts import components
-from big_trcm.linalg.quadrature import Estimate, combine_probes, probe_logarithm
+from big_trcm.linalg.quadrature import probe_logarithm
 from big_trcm.linalg.roots import coloring
 
 MOST_EXACT = 3000
@@ -93,25 +93,6 @@ def draw_gaps(
         list(_draw_batches(residuals, gaps, factors, rng, n_draws, rtol, max_iter))
     )
     return batches.with_value(np.concatenate(batches.value))
-
-
-def gap_log_determinant(
-    gaps: np.ndarray,
-    factors: Sequence[Covariance],
-    *,
-    seed: int = 0,
-    most_exact: int = MOST_EXACT,
-    max_iter: int = 10_000,
-) -> Solution[Estimate]:
-    """log|P_mm|. An estimate of it is unbiased, but for the error of a converged quadrature."""
-    probes = probe_gaps(gaps, factors, gaps, seed, count_probes(len(gaps)), most_exact, max_iter)
-    lines = np.unravel_index(gaps, [factor.size for factor in factors])
-    diagonal = sum(
-        np.log(factor.precision_diagonal())[at].sum()
-        for factor, at in zip(factors, lines, strict=True)
-    )
-    scaled = combine_probes(probes.value)
-    return probes.with_value(Estimate(float(diagonal) + scaled.value, scaled.standard_error))
 
 
 def count_probes(n_gaps: int) -> int:

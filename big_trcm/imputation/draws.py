@@ -12,8 +12,8 @@ import numpy as np
 
 from big_trcm.conditioning.ace import ConditionalMean
 from big_trcm.data.inputs import as_labelled
+from big_trcm.linalg.operators import times
 from big_trcm.models.fitting import Fit
-from big_trcm.models.likelihood.flipflop import times
 from big_trcm.models.penalized.estimates import Maximum
 from big_trcm.models.penalized.fitting import PenalizedFit
 from big_trcm.models.trcm import TRCM

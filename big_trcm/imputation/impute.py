@@ -21,10 +21,10 @@ from big_trcm.imputation.draws import calibrated_draws
 from big_trcm.imputation.merging import delivered
 from big_trcm.imputation.penalized import delivered_by_method, posterior_draws
 from big_trcm.linalg.stopping import check_stopping
-from big_trcm.models.fitting import Fit, fit
-from big_trcm.models.penalized.fitting import fit_penalized
+from big_trcm.models.fitting import Fit
 from big_trcm.models.publishing import model_of
 from big_trcm.models.request import Request
+from big_trcm.models.routes import fit_matrix
 from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location
 
@@ -222,9 +222,7 @@ def impute(
     output = checked_output(out, overwrite, data.sources)
     with Engine(memory, scratch, progress) as engine, resuming(engine, "impute", data, call):
         admit(engine, impute_costs, data, layout, request, max_iter, std, draws, bool(output))
-        fitted = fit_penalized(
-            engine, data, layout, request, rtol, max_iter, std=std, n_draws=draws
-        ) or fit(engine, data, layout, request, rtol, max_iter)
+        fitted = fit_matrix(engine, data, layout, request, rtol, max_iter, std=std, n_draws=draws)
         model = model_of(engine, fitted, data, layout, rtol)
         if isinstance(fitted, Fit):
             n_filled, drawn = fitted.data.n_gaps, None

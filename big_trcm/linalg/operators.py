@@ -240,6 +240,10 @@ class LowRankPlusDiagonal:
         return self.loadings @ self.loadings.T + np.diag(self.noise)
 
 
+def times(covariance: Covariance, multiple: float) -> Covariance:
+    return covariance.scaled(np.full(covariance.size, np.sqrt(multiple)))
+
+
 def float_type(rhs: np.ndarray) -> np.dtype:
     """The type in which an operator answers ``rhs``."""
     return np.dtype(np.float32 if rhs.dtype == np.float32 else np.float64)

@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from numbers import Integral, Real
+from numbers import Real
+
+from big_trcm.linalg.checking import is_count
 
 
 class ConvergenceWarning(UserWarning):
@@ -21,7 +23,7 @@ class ConvergenceWarning(UserWarning):
 def check_stopping(rtol: float, max_iter: int) -> None:
     if not (isinstance(rtol, Real) and 0 < rtol < 1):
         raise ValueError(f"rtol={rtol!r} must be a number between 0 and 1, such as 1e-6.")
-    if not (isinstance(max_iter, Integral) and max_iter >= 1):
+    if not is_count(max_iter):
         raise ValueError(f"max_iter={max_iter!r} must be a whole number, at least 1.")
 
 

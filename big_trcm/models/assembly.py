@@ -136,13 +136,14 @@ def _scores(piece: Piece, directions: np.ndarray) -> tuple[np.ndarray, float]:
     return np.hstack([means, scores / np.float32(np.sqrt(len(directions)))]), left
 
 
-def joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Covariance]) -> Covariance:
+def joined(size: int, members: Sequence[np.ndarray], factors: Sequence[Any]) -> Covariance:
+    """One operator from factors of one structure. Other lines are independent, of variance 1."""
     if isinstance(factors[0], Identity):
         return Identity(size)
     if isinstance(factors[0], Diagonal):
         variances = np.ones(size)
         for at, factor in zip(members, factors, strict=True):
-            variances[at] = 1 / factor.precision_diagonal()
+            variances[at] = factor.variances
         return Diagonal(variances)
     if len(members[0]) == size:
         return factors[0]

@@ -11,14 +11,13 @@ import numpy as np
 
 from big_trcm.engine.blocks import RowBlocks, regroup
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.operators import Diagonal, Identity
+from big_trcm.linalg.operators import Diagonal, Identity, times
 from big_trcm.models.assembly import joined
-from big_trcm.models.likelihood.flipflop import times
+from big_trcm.models.factors import INDEPENDENT
 from big_trcm.models.marginals import Marginal, leading_contrasts, rank_kept
 from big_trcm.models.penalized.estimates import Maximum, Sampled
 from big_trcm.models.penalized.matrix import Matrix
 
-_INDEPENDENT = ("identity", "diagonal")
 # These tie cells in ways that a few components do not.
 _LOCAL = ("diagonal", "l1", "autoregressive")
 _CELL_BYTES = 40
@@ -37,7 +36,7 @@ def marginals_of(
     None for a side whose lines are independent, as the model itself describes those.
     """
     matrix, names = estimate.matrix, [each.name for each in estimate.recipe.structures]
-    if names[1] in _INDEPENDENT and names[0] in _INDEPENDENT:
+    if names[1] in INDEPENDENT and names[0] in INDEPENDENT:
         return None, None
     problem, (n_rows, width), found = matrix.problem, matrix.problem.shape, estimate.found
     blocks, rank = _completed(engine, estimate), rank_kept(n_rows, width)
@@ -60,7 +59,7 @@ def marginals_of(
     level_variances = free, means[1].var()
 
     def marginal(axis: int) -> Marginal | None:
-        if names[axis] in _INDEPENDENT:
+        if names[axis] in INDEPENDENT:
             return None
         own, noise = found.factors[1 - axis], noises[axis]
         local = names[1 - axis] in _LOCAL

@@ -12,11 +12,10 @@ from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import check_stopping
 from big_trcm.models.costs import fit_costs
-from big_trcm.models.fitting import fit
-from big_trcm.models.penalized.fitting import fit_penalized
 from big_trcm.models.publishing import model_of, model_of_ratings
 from big_trcm.models.ratings.fitting import fit_ratings, refuse_dense_options
 from big_trcm.models.request import Request
+from big_trcm.models.routes import fit_matrix
 from big_trcm.models.trcm import TRCM
 from big_trcm.storage.locations import Location
 
@@ -81,6 +80,5 @@ def fit_trcm(
     layout = matrix_layout(data, dim)
     with Engine(memory, scratch, progress) as engine, resuming(engine, "fit_trcm", data, call):
         admit(engine, fit_costs, data, layout, request, max_iter)
-        penalized = fit_penalized(engine, data, layout, request, rtol, max_iter)
-        fitted = penalized or fit(engine, data, layout, request, rtol, max_iter)
+        fitted = fit_matrix(engine, data, layout, request, rtol, max_iter)
         return model_of(engine, fitted, data, layout, rtol)

@@ -1,7 +1,7 @@
 """Fitting a matrix from end to end: choose a model on a sample, then fit it to every patch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import pandas as pd
 
 from big_trcm.data.holdout import validation_curve
 from big_trcm.data.inputs import Labelled
+from big_trcm.data.survey import Survey
 from big_trcm.engine.blocks import take_rows
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
@@ -83,23 +84,32 @@ class Fit:
 
 
 def fit(
-    engine: Engine, x: Labelled, layout: Layout, request: Request, rtol: float, max_iter: int
+    engine: Engine,
+    x: Labelled,
+    layout: Layout,
+    request: Request,
+    rtol: float,
+    max_iter: int,
+    surveys: Mapping[Layout, Survey],
 ) -> Fit:
+    """``surveys`` are those that have been made already."""
     # Threaded BLAS rounds differently for each thread count, and a near tie between neighbors
     # would turn that into a different model.
     with serial_blas():
-        choice = _choose_orientation(engine, x, layout, request)
+        choice = _choose_orientation(engine, x, layout, request, surveys)
         if choice.groups:
             choice = replace(choice, data=choice.data.regrouped(engine, choice.groups))
         return fit_patches(engine, choice, rtol, max_iter)
 
 
-def _choose_orientation(engine: Engine, x: Labelled, layout: Layout, request: Request) -> Choice:
+def _choose_orientation(
+    engine: Engine, x: Labelled, layout: Layout, request: Request, surveys: Mapping[Layout, Survey]
+) -> Choice:
     choices: list[Choice] = []
     for transposed, narrowed in request.orientations(layout.matrix_shape):
         turned = layout.transposed if transposed else layout
         size, _ = patch_shape(turned)
-        data = prepare(engine, x, turned, size, narrowed)
+        data = prepare(engine, x, turned, size, narrowed, surveys.get(turned))
         choices.append(_choose(engine, data, narrowed, choices[0].held.T if choices else None))
         if data.scaling.by_row or (data.scaling.level != 1).any():
             break  # The largest lines alone would decide between the two ways.

@@ -21,8 +21,8 @@ from big_trcm.engine.blocks import regroup, split_rows
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.engine.layout import Layout, row_blocks
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.checking import as_covariance
 from big_trcm.linalg.conjugate_gradients import Solution
+from big_trcm.linalg.given import as_covariance
 from big_trcm.linalg.operators import Covariance, Diagonal, Identity
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.models.marginals import Marginal
@@ -46,7 +46,7 @@ def new_side(model: "TRCM", given: Any, new: str | None, variable: Hashable | No
     if new is not None and new not in _SIDES:
         raise ValueError(f"new={new!r} is unknown; choose 'rows', 'columns' or None.")
     x = as_labelled(given, variable=variable)
-    if new is not None or len(x.shape) != len(model.shape) or _is_turned(model, x):
+    if new is not None or len(x.shape) != len(model.shape) or is_turned(model, x):
         return new
     layout = matrix_layout(x, model.column_axes)
     rows, columns = (_places(model, x, layout, side) is not None for side in _SIDES)
@@ -142,7 +142,8 @@ def _marginal(model: "TRCM", new: str) -> Marginal:
     return Marginal(mean + np.nanmean(levels), along, float(np.nanvar(levels)), variance)
 
 
-def _is_turned(model: "TRCM", x: Labelled) -> bool:
+def is_turned(model: "TRCM", x: Labelled) -> bool:
+    """Whether the data has the fitted axes in another order."""
     dims = tuple(map(str, x.dims))
     return dims != model.dims and sorted(dims) == sorted(model.dims)
 
@@ -163,7 +164,7 @@ def _places(model: "TRCM", x: Labelled, layout: Layout, side: str) -> np.ndarray
 
 def _matched(model: "TRCM", x: Labelled, new: str) -> tuple[Layout, np.ndarray]:
     """The layout in which the new lines are rows, and the places of the model's cells in them."""
-    if len(x.shape) != len(model.shape) or _is_turned(model, x):
+    if len(x.shape) != len(model.shape) or is_turned(model, x):
         raise ValueError(
             f"The data has the axes {x.dims}; transpose or reshape it to {model.dims}, as fitted."
         )

@@ -69,11 +69,13 @@ def patch_shape(layout: Layout) -> tuple[int, int]:
     return min(n_rows, most), n_columns
 
 
-def prepare(engine: Engine, x: Labelled, layout: Layout, size: int, request: Request) -> Prepared:
-    """Read the input twice, and keep it in patches of at most ``size`` consecutive rows."""
+def prepare(
+    engine: Engine, x: Labelled, layout: Layout, size: int, request: Request, found: Survey | None
+) -> Prepared:
+    """Survey the input unless ``found`` has, and keep it in patches of at most ``size`` rows."""
     depths = request.depths(x, layout)
     blocks = row_blocks(engine, x.values, layout, x.dtype)
-    found = survey(engine, blocks)
+    found = found or survey(engine, blocks)
     of_rows, of_columns = (
         None if each is None else Timeline.of(each, counts == 0, request.order)
         for each, counts in zip(depths, (found.row_counts, found.column_counts), strict=True)

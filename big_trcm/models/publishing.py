@@ -83,8 +83,9 @@ def model_of_ratings(
 
 
 def _sides(engine: Engine, fitted: PenalizedFit, layout: Layout) -> tuple[Side, Side]:
-    long, short = fitted.sides(fitted.layout)
-    new = marginals_of(engine, fitted.estimate)
+    estimate = fitted.estimate
+    long, short = estimate.matrix.sides(estimate.found, estimate.recipe.structures)
+    new = marginals_of(engine, estimate)
     long, short = replace(long, new=new[0]), replace(short, new=new[1])
     return (long, short) if layout == fitted.layout else (short, long)
 

@@ -1,8 +1,6 @@
 """What the user asked to fit, checked, and which way round to fit it."""
 
-import math
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ from big_trcm.covariance.autoregressive import run_depths
 from big_trcm.data.labelled import Labelled
 from big_trcm.data.ordering import checked_runs
 from big_trcm.engine.layout import Layout
-from big_trcm.linalg.checking import check_seed
+from big_trcm.linalg.checking import check_seed, is_count, is_positive
 from big_trcm.models import patchwise
 from big_trcm.models.factors import AUTOMATIC, INDEPENDENT, LOW_RANK, STRUCTURES, Settings
 
@@ -57,12 +55,12 @@ class Request:
         request = cls(
             _structures("rows", rows),
             _structures("columns", columns),
-            _positive("penalty", penalty, Real, float),
-            _positive("ridge", ridge, Real, float),
-            _positive("n_neighbors", n_neighbors, Integral, int),
+            _positive("penalty", penalty, float),
+            _positive("ridge", ridge, float),
+            _positive("n_neighbors", n_neighbors, int),
             int(seed),
-            _positive("rank", rank, Integral, int),
-            _positive("order", order, Integral, int),
+            _positive("rank", rank, int),
+            _positive("order", order, int),
             runs,
             _method(method),
         )
@@ -71,7 +69,7 @@ class Request:
             ("order", "autoregressive"),
             ("runs", "autoregressive"),
         ):
-            truncates = name == "rank" and rows == columns == "l2"
+            truncates = name == "rank" and request.is_l2_on_both_sides
             if getattr(request, name) is not None and not (truncates or owner in (rows, columns)):
                 raise ValueError(
                     f"{name}= is a setting of the {owner!r} structure, which 'auto' never picks. "
@@ -116,7 +114,12 @@ class Request:
     @property
     def needs_likelihood(self) -> bool:
         """Whether only the fit by penalized likelihood can serve."""
-        return self.method != "auto" or "l1" in self.names
+        truncated = self.is_l2_on_both_sides and self.rank is not None
+        return self.method != "auto" or "l1" in self.names or truncated
+
+    @property
+    def is_l2_on_both_sides(self) -> bool:
+        return self.names == ["l2", "l2"]
 
     @property
     def lets_row_variances_differ(self) -> bool:
@@ -185,10 +188,10 @@ def _method(name: Any) -> str:
     return name
 
 
-def _positive(name: str, value: Any, kind: type, convert: type) -> Any:
+def _positive(name: str, value: Any, convert: type) -> Any:
     if isinstance(value, str) and value == "auto":
         return None
-    if not (isinstance(value, kind) and 0 < convert(value) < math.inf):
+    if not (is_count(value) if convert is int else is_positive(value)):
         number = "whole number" if convert is int else "number"
         raise ValueError(f"{name}={value!r} must be 'auto' or a positive {number}.")
     return convert(value)

@@ -17,7 +17,7 @@ from big_trcm.data.results import Result
 from big_trcm.decomposition.template import Template
 from big_trcm.linalg.operators import Covariance
 from big_trcm.models.marginals import Marginal
-from big_trcm.models.new_lines import impute_new, new_side
+from big_trcm.models.new_lines import impute_new, is_turned, new_side
 from big_trcm.models.ratings import serving
 from big_trcm.models.ratings.predictor import Predictor
 
@@ -184,10 +184,9 @@ class TRCM(Result):
                 "Ask for the pairs that you need with `predict`."
             )
         data = as_labelled(x, variable=variable)
-        dims = tuple(map(str, data.dims))
-        if dims != self.dims and sorted(dims) == sorted(self.dims):
+        if is_turned(self, data):
             raise ValueError(
-                f"The data has the axes {dims}; transpose it to {self.dims}, as fitted."
+                f"The data has the axes {data.dims}; transpose it to {self.dims}, as fitted."
             )
         if data.shape != self.shape:
             raise ValueError(

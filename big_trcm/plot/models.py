@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from big_trcm import TRCM, ArrayNormal, ArrayPosterior, Covariance, Ratings
+from big_trcm.models.factors import INDEPENDENT
 from big_trcm.plot.axes import (
     BLUE,
     Panels,
@@ -23,7 +24,6 @@ from big_trcm.plot.axes import (
 from big_trcm.plot.maps import draw_correlations, draw_map, position_text
 from big_trcm.plot.reading import MOST_READ, as_dataarray
 
-_INDEPENDENT = ("identity", "diagonal")
 _MOST_LINES = 150
 _FEWEST_LINES = 8
 _MOST_RATED = 30
@@ -36,7 +36,7 @@ def of_trcm(model: TRCM) -> Picture:
     if model.predictor is not None:
         return [panels | {"columns": partial(_most_rated, model=model)}]
     sides = ["rows", "columns"]
-    correlated = [side for side in sides if getattr(model, side) not in _INDEPENDENT]
+    correlated = [side for side in sides if getattr(model, side) not in INDEPENDENT]
     return [panels | {side: partial(_side, model=model, side=side) for side in correlated or sides}]
 
 
@@ -46,7 +46,7 @@ def of_array_normal(model: ArrayNormal) -> Picture:
         _block(ax, model.covariances[at], model.labels[at], f"Along {name}")
 
     axes = range(len(model.dims))
-    correlated = [at for at in axes if model.structures[at] not in _INDEPENDENT]
+    correlated = [at for at in axes if model.structures[at] not in INDEPENDENT]
     panels: Panels = {f"axis {at}": partial(along, at=at) for at in correlated or axes}
     return in_rows(panels | (of_posterior(model.posterior)[0] if model.posterior else {}))
 

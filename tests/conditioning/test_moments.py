@@ -6,7 +6,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from big_trcm.conditioning import gibbs
-from big_trcm.conditioning.moments import draw_gaps, e_step, gap_log_determinant
+from big_trcm.conditioning.moments import MOST_EXACT, count_probes, draw_gaps, e_step, probe_gaps
+from big_trcm.linalg.quadrature import combine_probes
 from tests.samples import KINDS, dense_conditional_mean, hide, operator_and_matrix
 
 CASES = [
@@ -41,10 +42,18 @@ class Case:
         member = np.eye(self.start.shape[axis])[lines[axis]]
         return member.T @ weighted @ member
 
+    def scaled_log_determinant(self):
+        return np.linalg.slogdet(self.system)[1] - np.log(self.system.diagonal()).sum()
+
     def check_draws(self, draws, tolerance):
         white = (draws - self.mean.take(self.gaps)) @ np.linalg.cholesky(self.system)
         assert_allclose(white.mean(axis=0), 0, atol=tolerance)
         assert_allclose(np.cov(white.T), np.eye(len(self.gaps)), atol=tolerance)
+
+
+def probed(gaps, factors, seed=0, most_exact=MOST_EXACT):
+    probes = probe_gaps(gaps, factors, gaps, seed, count_probes(len(gaps)), most_exact, 1000)
+    return combine_probes(probes.value)
 
 
 @pytest.mark.parametrize(("kinds", "shape"), CASES, ids=str)
@@ -56,15 +65,15 @@ def test_exact_moments_match_the_kronecker_formula(kinds, shape):
         assert_allclose(found.completed, case.mean, atol=1e-7)
         assert_allclose(found.correction, case.correction(axis), atol=1e-9)
         assert_allclose(np.trace(precision @ found.correction), len(case.gaps))
-    estimate = gap_log_determinant(case.gaps, case.factors).value
-    assert_allclose(estimate.value, np.linalg.slogdet(case.system)[1], atol=1e-9)
+    estimate = probed(case.gaps, case.factors)
+    assert_allclose(estimate.value, case.scaled_log_determinant(), atol=1e-9)
     assert estimate.standard_error < 1e-12
 
 
 def test_no_gaps():
     case = Case(*FEW[0])
     assert not e_step(case.start, case.gaps[:0], case.factors, 0).value.correction.any()
-    assert gap_log_determinant(case.gaps[:0], case.factors).value.value == 0
+    assert probed(case.gaps[:0], case.factors).value == 0
 
 
 def test_the_limit_applies_to_each_independent_group():
@@ -79,10 +88,8 @@ def test_the_limit_applies_to_each_independent_group():
 
 def test_estimated_log_determinant_is_unbiased_and_knows_its_error():
     case = Case(("dense", "cholesky"), (12, 8))
-    found = [
-        gap_log_determinant(case.gaps, case.factors, seed=s, most_exact=0).value for s in range(20)
-    ]
-    errors = np.array([each.value for each in found]) - np.linalg.slogdet(case.system)[1]
+    found = [probed(case.gaps, case.factors, seed=s, most_exact=0) for s in range(20)]
+    errors = np.array([each.value for each in found]) - case.scaled_log_determinant()
     stated = np.mean([each.standard_error for each in found])
     assert abs(errors.mean()) < 3 * stated / 20**0.5
     assert 0.6 < errors.std() / stated < 1.5

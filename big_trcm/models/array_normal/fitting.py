@@ -9,7 +9,7 @@ from big_trcm.data.inputs import as_labelled
 from big_trcm.data.resuming import resuming
 from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.checking import check_seed, is_count
+from big_trcm.linalg.checking import check_seed, is_count, is_positive
 from big_trcm.linalg.operators import Identity
 from big_trcm.linalg.stopping import ConvergenceWarning, check_stopping, warn_unconverged
 from big_trcm.models.array_normal.costs import array_normal_costs
@@ -18,7 +18,7 @@ from big_trcm.models.array_normal.means import mean_model
 from big_trcm.models.array_normal.model import ArrayNormal
 from big_trcm.models.array_normal.preparing import Prepared, prepare
 from big_trcm.models.array_normal.reporting import Reporter
-from big_trcm.models.array_normal.request import Request, is_positive
+from big_trcm.models.array_normal.request import Request
 from big_trcm.models.likelihood.contrasts import Contrasts
 from big_trcm.models.likelihood.flipflop import Parameters, flipflop
 from big_trcm.models.likelihood.posterior import SETTLED, check_chain, sample_posterior

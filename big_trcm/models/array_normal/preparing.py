@@ -16,10 +16,8 @@ from big_trcm.models.array_normal.existence import CURE
 from big_trcm.models.array_normal.means import CellRegression, mean_model
 from big_trcm.models.array_normal.request import Request
 from big_trcm.models.likelihood.means import Terms
-from big_trcm.models.likelihood.problem import Problem, standardized
+from big_trcm.models.likelihood.problem import Problem, standardized, working_dtype
 
-# Up to this many cells, float32 data is worked on in float64 too.
-_LARGEST_UPCAST = 2**24
 _CELL_BYTES = 32
 _MOST_ROUNDS = 100
 # Residuals this small beside the data's range are rounding errors.
@@ -70,7 +68,7 @@ def prepare(engine: Engine, x: Labelled, request: Request, has_prior: bool) -> P
         ]
         _check_varying(x, request, flat)
 
-    dtype = np.dtype(float) if problem.n_cells <= _LARGEST_UPCAST else x.dtype
+    dtype = working_dtype(blocks)
     unit = reach * noise
     if abs(math.log10(unit)) > _MOST_DIGITS:
         raise ValueError(

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from big_trcm.data.inputs import Labelled
-from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, LowRankPlusDiagonal
+from big_trcm.linalg.operators import (
+    Covariance,
+    Dense,
+    Diagonal,
+    Identity,
+    LowRankPlusDiagonal,
+    times,
+)
 from big_trcm.models.array_normal.means import mapped, with_unseen_cells
 from big_trcm.models.array_normal.model import ArrayPosterior
 from big_trcm.models.array_normal.preparing import Prepared
 from big_trcm.models.array_normal.request import Request
-from big_trcm.models.likelihood.flipflop import Parameters, times
+from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.means import Terms
 from big_trcm.models.likelihood.posterior import Posterior, average_variance, entries
 from big_trcm.models.likelihood.structures import LONGEST_DENSE

@@ -1,15 +1,14 @@
 """The model that a user asks for, checked against the data's shape and labels."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 import pandas as pd
 
 from big_trcm.data.inputs import Labelled
-from big_trcm.linalg.checking import is_count
+from big_trcm.linalg.checking import is_count, is_positive
 from big_trcm.models.array_normal.covariates import Design, joined
 from big_trcm.models.likelihood.structures import POWERS, Structure
 
@@ -146,10 +145,6 @@ def _check_setting(argument: str, value: Any) -> None:
             f"penalty={value!r} must be a positive number, such as 1. For no penalty, use the "
             "structure 'full'."
         )
-
-
-def is_positive(value: Any) -> bool:
-    return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
 def _mean(mean: str, replicates: int | None, covariates: Any) -> str:

@@ -13,6 +13,7 @@ from big_trcm.conditioning.moments import e_step
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import Covariance, Dense
+from big_trcm.linalg.sums import add_each
 from big_trcm.models.likelihood.means import Terms
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import LONGEST_DENSE, Structure
@@ -82,7 +83,7 @@ class EStep:
         ]
         peak_bytes = 48 * (blocks.block_cells + factor.size**2)
         handles, correction = self.engine.reduce(
-            _fill_rows, tasks, _join, label="filling gaps", peak_bytes=peak_bytes
+            _fill_rows, tasks, add_each, label="filling gaps", peak_bytes=peak_bytes
         )
         filled = replace(blocks, handles=handles, shelves=(shelf,))
         return Expected(self.problem.completed(filled), correction)
@@ -170,9 +171,3 @@ def _fill_rows(
     uncertainty = np.zeros_like(covariance.matrix)
     residuals.ravel()[gaps] = solve_rows(residuals, gaps, covariance, uncertainty)
     return [shelf.put(residuals + mean)], uncertainty
-
-
-def _join(
-    left: tuple[list[Kept], np.ndarray], right: tuple[list[Kept], np.ndarray]
-) -> tuple[list[Kept], np.ndarray]:
-    return left[0] + right[0], left[1] + right[1]

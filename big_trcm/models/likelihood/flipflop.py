@@ -15,7 +15,7 @@ from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
-from big_trcm.linalg.operators import Covariance, Identity
+from big_trcm.linalg.operators import Covariance, Identity, times
 from big_trcm.linalg.roots import whitening
 from big_trcm.models.change import relative_change
 from big_trcm.models.likelihood.expectation import EStep, Expected, fits_in_memory, gathered
@@ -81,7 +81,7 @@ def flipflop(
 ) -> Parameters:
     """Sweep the axes until the factors change by less than ``rtol``.
 
-    An approximate "l1" factor gets one sweep, as more would not bring it to a maximum.
+    Complete data gets one sweep if an estimate is final.
     The E step turns to draws when more than ``most_exact`` gaps depend on each other.
     """
     start = start or Parameters((), tuple(map(Identity, problem.shape)))
@@ -95,11 +95,8 @@ def flipflop(
         e_step = EStep(engine, problem, structures, rtol / 10, most_exact, done.rng)
         expected = None if done.guess is None else Expected(Problem.in_memory(done.guess))
         while not done.finished:
-            state, expected = _sweep(e_step, mean_model, done.state, expected, rtol, seed)
-            once = state.approximate and not problem.n_gaps
-            done = done.after(
-                state, once and all(s.name != "l2" for s in structures), rtol, max_iter
-            )
+            state, expected, final = _sweep(e_step, mean_model, done.state, expected, rtol, seed)
+            done = done.after(state, final and not problem.n_gaps, rtol, max_iter)
             if in_memory and expected and not done.finished:
                 done = replace(done, guess=load(expected.problem.blocks.handles[0]))
             stage.keep(done, last=done.finished)
@@ -125,10 +122,6 @@ def balanced(
     )
 
 
-def times(factor: Covariance, multiple: float) -> Covariance:
-    return factor.scaled(np.full(factor.size, np.sqrt(multiple)))
-
-
 def _sweep(
     e_step: EStep,
     mean_model: MeanModel,
@@ -136,9 +129,11 @@ def _sweep(
     expected: Expected | None,
     rtol: float,
     seed: int,
-) -> tuple[Parameters, Expected | None]:
+) -> tuple[Parameters, Expected | None, bool]:
+    """The new parameters, the last E step, and whether an estimate was final."""
     engine, structures = e_step.engine, e_step.structures
-    mean, factors, approximate, exact = state.mean, list(state.factors), False, True
+    mean, factors = state.mean, list(state.factors)
+    approximate, exact, final = False, True, False
     penalized = any(each.name in POWERS for each in structures)
     axes = [axis for axis, each in enumerate(structures) if each.name != "identity"]
     white: RowBlocks | None = None
@@ -153,7 +148,8 @@ def _sweep(
         estimate = structures[axis].estimate(lines, factors[axis], rtol, seed)
         factors[axis] = factor = estimate.factor
         approximate, exact = approximate or estimate.approximate, exact and expected.exact
+        final = final or estimate.final
         # A free factor beside a penalized one would take all the scale, and void the penalty.
         if penalized and structures[axis].name not in POWERS:
             factors[axis] = times(factor, np.exp(-factor.log_determinant() / factor.size))
-    return Parameters(mean, balanced(factors, structures), approximate, exact), expected
+    return Parameters(mean, balanced(factors, structures), approximate, exact), expected, final

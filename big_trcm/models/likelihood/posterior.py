@@ -16,11 +16,11 @@ from big_trcm.engine.passes import Engine
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.kronecker import whiten_others
 from big_trcm.linalg.maps import apply_all
-from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity
+from big_trcm.linalg.operators import Covariance, Dense, Diagonal, Identity, times
 from big_trcm.linalg.roots import coloring
 from big_trcm.models.likelihood.contrasts import Contrasts
 from big_trcm.models.likelihood.expectation import gathered
-from big_trcm.models.likelihood.flipflop import Parameters, times
+from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.means import MeanModel, Terms
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import LONGEST_DENSE, Structure

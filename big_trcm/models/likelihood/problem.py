@@ -53,7 +53,7 @@ class Problem:
         origin = lowest + half_range
         center, noise = _center_and_noise(engine, standardized(blocks, origin, half_range), found)
         origin, unit = origin + half_range * center, half_range * noise
-        dtype = np.dtype(float) if n_rows * width <= _LARGEST_UPCAST else blocks.dtype
+        dtype = working_dtype(blocks)
         return cls(standardized(blocks, origin, unit), shape, found.n_missing, origin, unit, dtype)
 
     @classmethod
@@ -80,6 +80,11 @@ class Problem:
 
     def residuals(self, terms: Terms) -> RowBlocks:
         return self.mean(terms).residuals(self.blocks, self.dtype)
+
+
+def working_dtype(blocks: RowBlocks) -> np.dtype:
+    """The type in which to keep the residuals of this data."""
+    return _DOUBLE if math.prod(blocks.shape) <= _LARGEST_UPCAST else blocks.dtype
 
 
 def standardized(blocks: RowBlocks, origin: ArrayLike, unit: ArrayLike) -> RowBlocks:

@@ -109,9 +109,10 @@ class Structure:
         # The columns of a matrix are read where they lie, which saves transposing it.
         across = lines.axis == 1 and len(lines.factors) == 2
         blocks = lines.blocks if across else lines.by_line()
-        return Estimate(
-            *l1_from_blocks(lines.engine, blocks, alpha, transpose=across, seed=seed, rtol=rtol)
+        factor, thresholded = l1_from_blocks(
+            lines.engine, blocks, alpha, transpose=across, seed=seed, rtol=rtol
         )
+        return Estimate(factor, approximate=thresholded, final=thresholded)
 
     def _autoregressive(self, lines: Lines) -> Covariance:
         longest = self.order or _LONGEST_LAG
@@ -136,3 +137,5 @@ class Estimate:
 
     factor: Covariance
     approximate: bool = False
+    #: Whether further sweeps over the same data would bring it no nearer to a maximum.
+    final: bool = False

@@ -59,6 +59,8 @@ class Maximum:
         return self.maximizer.filled(problem, self.found) if problem.n_gaps else problem.blocks
 
     def spreads(self) -> RowBlocks:
+        if not self.matrix.problem.n_gaps:  # No cell of these is used.
+            return self.matrix.problem.blocks
         return Problem.in_memory(self.maximizer.engine.stages.once("rehearsing", self._std)).blocks
 
     def _std(self) -> np.ndarray:
@@ -74,13 +76,13 @@ class Maximum:
 
         trials: list[tuple[Filling, np.ndarray]] = []
         n_held = 0
-        while missing.any() and n_held < _ENOUGH_HELD and len(trials) < _MOST_REHEARSALS:
+        while n_held < _ENOUGH_HELD and len(trials) < _MOST_REHEARSALS:
             held = hold_out(missing, seed + 1 + len(trials))
             gappy = np.where(held, np.nan, values)
             trial, filled = filling(gappy, self.plan.fit(maximizer, Problem.in_memory(gappy)))
             trials.append((trial, np.where(held, filled - values, np.nan)))
             n_held += held.sum()
-        return standard_errors(filling(values, self.found)[0], trials, seed) if trials else values
+        return standard_errors(filling(values, self.found)[0], trials, seed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ import pandas as pd
 
 from big_trcm.data.inputs import Labelled
 from big_trcm.data.ordering import checked_runs
-from big_trcm.data.survey import Survey, survey
-from big_trcm.engine.layout import Layout, row_blocks
+from big_trcm.data.survey import Survey
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.operators import LowRankPlusDiagonal
-from big_trcm.models.assembly import Side
 from big_trcm.models.likelihood.posterior import check_chain
 from big_trcm.models.likelihood.structures import Structure
 from big_trcm.models.penalized.estimates import Maximum, Sampled
@@ -56,12 +56,6 @@ class PenalizedFit:
     def validation_curve(self) -> pd.DataFrame | None:
         return self.estimate.validation_curve() if isinstance(self.estimate, Maximum) else None
 
-    def sides(self, layout: Layout) -> tuple[Side, Side]:
-        """The side of the data's rows, then that of its columns."""
-        estimate = self.estimate
-        long, short = estimate.matrix.sides(estimate.found, estimate.recipe.structures)
-        return (long, short) if layout == self.layout else (short, long)
-
     def settings(self) -> dict[str, Any]:
         recipe, found = self.estimate.recipe, self.estimate.found
         ranks = [
@@ -79,71 +73,50 @@ class PenalizedFit:
         }
 
 
-def fit_penalized(
-    engine: Engine,
-    x: Labelled,
-    layout: Layout,
-    request: Request,
-    rtol: float,
-    max_iter: int,
-    *,
-    std: bool = False,
-    n_draws: int | None = None,
-) -> PenalizedFit | None:
-    """None if the request is one for the fit over patches.
-
-    This route takes the named methods, any "l1" structure, and the closed form: "l2" on both
-    sides of complete data, or with a rank.
-    """
-    names, needed = request.names, request.needs_likelihood
-    if not needed and names != ["l2", "l2"]:
-        return None
-    wide = layout.matrix_shape[1] > layout.matrix_shape[0]
-    tall, asked = layout.transposed if wide else layout, _asked(x, layout, request, names)
-    asked = asked[::-1] if wide else asked
+def checked_recipe(
+    x: Labelled, layout: Layout, request: Request, max_iter: int, std: bool, n_draws: int | None
+) -> tuple[Layout, Recipe]:
+    """The layout whose rows are the long side, and how to fit that. Nothing is read."""
+    tall, asked = layout, _asked(x, layout, request)
+    if layout.matrix_shape[1] > layout.matrix_shape[0]:
+        tall, asked = layout.transposed, asked[::-1]
     recipe = Recipe.of(request.method, asked, tall.matrix_shape, request.penalty, request.seed)
     if recipe.method == "gibbs":
         _check_sampler(tall, recipe, max_iter, n_draws)
-    if needed := needed or request.rank is not None:
+    if request.needs_likelihood:
         _check_errors(tall, std)
+    return tall, recipe
 
-    blocks = row_blocks(engine, x.values, tall, x.dtype)
-    found = survey(engine, blocks)
-    if not needed and (_has_gaps(found) or not _varies(found)):
-        return None
+
+def fit_penalized(
+    engine: Engine,
+    blocks: RowBlocks,
+    found: Survey,
+    recipe: Recipe,
+    rtol: float,
+    max_iter: int,
+    n_draws: int | None,
+) -> Maximum | Sampled:
     _check_time_points(found, recipe)
     matrix = Matrix.of(engine, blocks, found, recipe.may_rescale)
     if matrix.units:  # No one number can be added to cells in different units.
         recipe = recipe.without_row_means()
     if recipe.method == "gibbs":
-        return PenalizedFit(Sampled.of(engine, matrix, recipe, max_iter, n_draws or 0), tall)
-    return PenalizedFit(Maximum.of(engine, matrix, recipe, rtol, max_iter), tall)
+        return Sampled.of(engine, matrix, recipe, max_iter, n_draws or 0)
+    return Maximum.of(engine, matrix, recipe, rtol, max_iter)
 
 
-def _asked(
-    x: Labelled, layout: Layout, request: Request, names: list[str]
-) -> tuple[Structure, ...]:
+def _asked(x: Labelled, layout: Layout, request: Request) -> tuple[Structure, ...]:
     return tuple(
         Structure(
             name,
-            rank=request.rank if name == "factor" or names == ["l2", "l2"] else None,
+            rank=request.rank if name == "factor" or request.is_l2_on_both_sides else None,
             order=request.order,
             runs=checked_runs(x, axes, request.runs) if name == "autoregressive" else None,
             shrunk=True,
         )
-        for name, axes in zip(names, (layout.row_axes, layout.column_axes), strict=True)
+        for name, axes in zip(request.names, (layout.row_axes, layout.column_axes), strict=True)
     )
-
-
-def _has_gaps(found: Survey) -> bool:
-    """Outside the lines that are wholly empty."""
-    n_cells = np.count_nonzero(found.row_counts) * np.count_nonzero(found.column_counts)
-    return bool(found.column_counts.sum() < n_cells)
-
-
-def _varies(found: Survey) -> bool:
-    n_lines = min(np.count_nonzero(found.row_counts), np.count_nonzero(found.column_counts))
-    return bool(n_lines > 1 and found.lowest.min() < found.highest.max())
 
 
 def _check_sampler(layout: Layout, recipe: Recipe, max_iter: int, n_draws: int | None) -> None:
@@ -159,7 +132,7 @@ def _check_sampler(layout: Layout, recipe: Recipe, max_iter: int, n_draws: int |
 def _check_errors(layout: Layout, std: bool) -> None:
     if std and math.prod(layout.shape) > _MOST_CELLS_WITH_ERRORS:
         raise ValueError(
-            f"With 'l1' or a named method, std=True works in memory, on up to "
+            f"With 'l1', a named method or a truncated 'l2', std=True works in memory, on up to "
             f"{_MOST_CELLS_WITH_ERRORS:,} cells, but the data has {math.prod(layout.shape):,}. "
             "The default method gives error bars for any size."
         )

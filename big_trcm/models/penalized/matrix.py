@@ -9,9 +9,7 @@ import numpy as np
 from big_trcm.data.survey import Survey
 from big_trcm.engine.blocks import RowBlocks, regroup
 from big_trcm.engine.passes import Engine
-from big_trcm.linalg.block_diagonal import BlockDiagonal
-from big_trcm.linalg.operators import Covariance, Identity
-from big_trcm.models.assembly import Side
+from big_trcm.models.assembly import Side, joined
 from big_trcm.models.likelihood.flipflop import Parameters
 from big_trcm.models.likelihood.problem import Problem
 from big_trcm.models.likelihood.structures import Structure
@@ -84,7 +82,7 @@ class Matrix:
                 values *= self.problem.unit
             mean = np.full(size, np.nan)
             mean[kept] = values
-            sides.append(Side(structures[axis].name, mean, _embedded(factor, kept, size), None))
+            sides.append(Side(structures[axis].name, mean, joined(size, [kept], [factor]), None))
         return sides[0], sides[1]
 
     def with_gaps_from(self, engine: Engine, values: RowBlocks, *, are_spreads: bool) -> RowBlocks:
@@ -118,9 +116,3 @@ def _without_empty_lines(blocks: RowBlocks, rows: np.ndarray, columns: np.ndarra
 
 def _take(block: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return block[np.ix_(rows, columns)]
-
-
-def _embedded(factor: Covariance, kept: np.ndarray, size: int) -> Covariance:
-    if isinstance(factor, Identity):
-        return Identity(size)
-    return factor if len(kept) == size else BlockDiagonal(size, (kept,), (factor,))

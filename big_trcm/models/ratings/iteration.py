@@ -10,6 +10,7 @@ import numpy as np
 
 from big_trcm.engine.handles import load
 from big_trcm.engine.passes import Engine
+from big_trcm.linalg.sums import add_each
 from big_trcm.models.ratings.kernels import (
     add_sums,
     moments_width,
@@ -118,7 +119,9 @@ def iterate(
         (band, *(x[span_of(band)] for x in (long_counts, state.precisions[0], wanted)), *shared)
         for band in tiling.bands
     ]
-    parts, sums = engine.reduce(_sweep, tasks, _add, label="fitting ratings", peak_bytes=peak_bytes)
+    parts, sums = engine.reduce(
+        _sweep, tasks, add_each, label="fitting ratings", peak_bytes=peak_bytes
+    )
     long = Solved.joined(parts)
 
     short_step = Step(state.priors[1], state.noise, long.totals.as_partner)
@@ -195,7 +198,3 @@ def _sweep(
             add_sums(*sheet.load(), moments, size, short_sums)
         parts.append(replace(solved, means=solved.means[wanted[lines]]))
     return [Solved.joined(parts)], short_sums
-
-
-def _add(first: tuple, second: tuple) -> tuple:
-    return first[0] + second[0], first[1] + second[1]

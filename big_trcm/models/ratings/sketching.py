@@ -11,6 +11,7 @@ import numpy as np
 
 from big_trcm.engine.handles import Kept, Shelf
 from big_trcm.engine.passes import Engine
+from big_trcm.linalg.sums import add_each
 from big_trcm.models.ratings.kernels import (
     add_products,
     add_totals,
@@ -56,7 +57,7 @@ def sketch(
         shared = (biases, *map(passing.put, tables), n_footprints, None if remaining else shelf)
         tasks = [(band, long_counts[span_of(band)], *shared) for band in tiling.bands]
         *products, features = engine.reduce(
-            _multiply, tasks, _add, label="sketching ratings", peak_bytes=peak_bytes
+            _multiply, tasks, add_each, label="sketching ratings", peak_bytes=peak_bytes
         )
         images = [
             scale * product[:, : basis.shape[1]]
@@ -144,7 +145,3 @@ def _multiply(
         if shelf is not None:
             features.append(shelf.put(line_features(sums[:, :n_footprints], own)))
     return residual_image, pattern_image, features
-
-
-def _add(first: tuple, second: tuple) -> tuple:
-    return tuple(one + other for one, other in zip(first, second, strict=True))

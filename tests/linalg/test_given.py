@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 
 import big_trcm as bt
-from big_trcm.linalg.checking import as_covariance
+from big_trcm.linalg.given import as_covariance
 
 INDEFINITE = np.array([[1.0, 2.0], [2.0, 1.0]])
 
