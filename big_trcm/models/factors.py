@@ -16,6 +16,8 @@ STRUCTURES = (*AUTOMATIC, "autoregressive", "factor")
 INDEPENDENT = ("identity", "diagonal")
 LOW_RANK = ("l2", "factor")
 FEW_PARAMETERS = (*INDEPENDENT, "autoregressive")
+#: The structure that each setting belongs to, the most important setting first.
+OWNERS = {"rank": "factor", "ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
 
 # A line with no variance would have all the weight in the mean.
 _LEAST_RATIO = 1e-4

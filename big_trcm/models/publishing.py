@@ -12,6 +12,7 @@ from big_trcm.engine.passes import Engine
 from big_trcm.linalg.stopping import warn_unconverged
 from big_trcm.models.assembly import Side, assemble, order_of
 from big_trcm.models.components import marginals_of
+from big_trcm.models.factors import OWNERS
 from big_trcm.models.fitting import Fit
 from big_trcm.models.penalized.fitting import PenalizedFit
 from big_trcm.models.ratings.fitting import RatingsFit
@@ -93,8 +94,7 @@ def _sides(engine: Engine, fitted: PenalizedFit, layout: Layout) -> tuple[Side, 
 def _settings(fitted: Fit) -> dict[str, Any]:
     """Each setting, or None if no structure uses it."""
     settings = fitted.settings
-    owners = {"penalty": "l2", "ridge": "neighbors", "n_neighbors": "neighbors", "rank": "factor"}
     return {
         name: getattr(settings, name) if owner in settings.structures else None
-        for name, owner in owners.items()
+        for name, owner in OWNERS.items()
     }

@@ -11,7 +11,7 @@ from big_trcm.data.ordering import checked_runs
 from big_trcm.engine.layout import Layout
 from big_trcm.linalg.checking import check_seed, is_count, is_positive
 from big_trcm.models import patchwise
-from big_trcm.models.factors import AUTOMATIC, INDEPENDENT, LOW_RANK, STRUCTURES, Settings
+from big_trcm.models.factors import AUTOMATIC, INDEPENDENT, LOW_RANK, OWNERS, STRUCTURES, Settings
 
 # "auto" gives no dense covariance to an axis longer than this, as its cost is cubic.
 _LONGEST_DENSE = 2048
@@ -159,10 +159,9 @@ class Request:
 
     def tunable(self, settings: Settings) -> list[str]:
         """The settings to choose for this model, the most important first."""
-        uses = {"rank": "factor", "ridge": "neighbors", "penalty": "l2", "n_neighbors": "neighbors"}
         names = [
             name
-            for name, structure in uses.items()
+            for name, structure in OWNERS.items()
             if getattr(self, name) is None and structure in settings.structures
         ]
         return [*names, "damping"] if settings.structures == ("neighbors", "l2") else names

@@ -151,7 +151,11 @@ class Search:
         return best
 
     def _from_positions(self, start: Trial, settings: Settings) -> Trial:
-        """Start from interpolation between nearby rows, where that leads to a better round."""
+        """Start from interpolation between nearby rows, where that leads to a better round.
+
+        It is never the last round, even if it scores best: it owes that to a solver that stops
+        early, and solved in full it can be far worse than the next.
+        """
         patch, positions = np.asarray(self.patches.handles[0]), self.patches.positions[0]
         if adjacent_correlation(positions, anomalies(patch, start.state.shared.mean)) < 0.3:
             return start

@@ -120,3 +120,16 @@ def test_the_search_for_a_penalty_is_not_misled_by_slow_convergence():
     x, options = hide(truth), {"method": "marginal_em", "rows": "l2", "columns": "identity"}
     chosen, fixed = bt.impute(x, **options), bt.impute(x, penalty=5.0, **options)
     assert rmse(chosen.filled, truth, x) < 1.15 * rmse(fixed.filled, truth, x)
+
+
+def test_l2_on_both_sides_with_gaps_surveys_the_data_once(truth, monkeypatch):
+    monkeypatch.delattr("big_trcm.models.prepared.survey")
+    for whole in truth, truth.T:
+        x = hide(whole)
+        done = bt.impute(x, rows="l2", columns="l2")
+        assert rmse(done.filled, whole, x) < 0.7 * rmse(np.nanmean(x, axis=0), whole, x)
+
+
+def test_error_bars_of_complete_data_do_not_gather_it(truth, monkeypatch):
+    monkeypatch.delattr("big_trcm.models.likelihood.problem.Problem.gathered")
+    assert_array_equal(bt.impute(truth, rows="l2", columns="l2", std=True).std, 0)

@@ -1,3 +1,5 @@
+import functools
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -5,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import big_trcm as bt
+from big_trcm.covariance.l1 import l1_from_blocks
 from tests.samples import autoregressive, hide, low_rank
 
 
@@ -139,3 +142,12 @@ def test_the_search_stops_before_a_large_graph_turns_dense(monkeypatch):
     free = bt.fit_trcm(x, "l1", "l1")
     monkeypatch.setattr("big_trcm.models.penalized.window._FEW_ENTRIES", 0)
     assert bt.fit_trcm(x, "l1", "l1").penalty > free.penalty
+
+
+@pytest.mark.parametrize("other", ["l1", "l2"])
+def test_a_thresholded_factor_gets_one_sweep(other, monkeypatch):
+    monkeypatch.setattr("big_trcm.models.likelihood.structures.LONGEST_DENSE", 20)
+    small = functools.partial(l1_from_blocks, max_exact=5)
+    monkeypatch.setattr("big_trcm.models.likelihood.structures.l1_from_blocks", small)
+    model = bt.fit_trcm(correlated(30, 8), "l1", other, 1.0)
+    assert (model.approximate, model.n_iter, model.converged) == (True, 1, True)
