@@ -12,6 +12,7 @@ from scipy.special import gamma, gammainc
 
 from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import matrix_layout
+from big_trcm.data.nifti.event_text import check_spelling, read_events
 from big_trcm.data.nifti.files import find_files
 from big_trcm.inference.design import column_coordinates
 
@@ -72,10 +73,11 @@ def event_design(
     regressors, slopes = np.zeros((2, len(codes), len(names)))
     for code, run in enumerate(runs.tolist()):
         seconds, own = along["seconds"][codes == code] + slice_time, table.index == code
-        if own.any() and onsets[own].min() > seconds.max():
+        if own.any() and np.median(onsets[own]) > seconds.max():
             raise ValueError(
-                f"Run {run!r} ends at {seconds.max():g} s, before its first event at "
-                f"{onsets[own].min():g}. Give onsets in seconds from the start of each run."
+                f"Run {run!r} ends at {seconds.max():g} s, before most of its events, which go on "
+                f"to {onsets[own].max():g}. Give onsets in seconds from the start of each run, and "
+                "drop events that were not scanned."
             )
         since, by_kind = seconds[:, None] - onsets[own], np.eye(len(names))[kinds[own]]
         by_kind *= heights[own, None]
@@ -102,23 +104,29 @@ def _responses(since: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def _by_run(events: Any, runs: list[Any]) -> list[pd.DataFrame]:
-    tables = []
+    tables: list[pd.DataFrame] = []
+    read: list[pd.DataFrame] = []
     for each in events if isinstance(events, list | tuple) else [events]:
         if isinstance(each, str | os.PathLike):
-            tables += [_read(path) for path in find_files(each)]
+            found = [read_events(path) for path in find_files(each)]
+            tables, read = tables + found, read + found
         elif isinstance(each, pd.DataFrame | Mapping):
             tables.append(pd.DataFrame(each))
         else:
             raise TypeError(f"events= takes tables or paths, but got a {type(each).__name__}.")
+    check_spelling(read)
     if len(tables) == 1 and "run" in tables[0]:
         table = tables[0]
-        if absent := [run for run in runs if not (table.run == run).any()]:
+        # Text such as "01" is also the run numbered 1.
+        numbers = pd.to_numeric(table.run, errors="coerce")
+        members = {run: (table.run == run) | (numbers == run) for run in runs}
+        if absent := [run for run in runs if not members[run].any()]:
             raise ValueError(
                 f"events= has nothing for the runs {absent}; its own are "
                 f"{table.run.unique().tolist()}. Use the data's labels, or give a list of tables, "
                 "with an empty one for a run without events."
             )
-        return [table[table.run == run] for run in runs]
+        return [table[members[run]] for run in runs]
     if len(tables) != len(runs):
         raise ValueError(
             f"events= holds {len(tables)} tables, but the data has {len(runs)} runs. Give one for "
@@ -127,17 +135,11 @@ def _by_run(events: Any, runs: list[Any]) -> list[pd.DataFrame]:
     return tables
 
 
-def _read(path: str) -> pd.DataFrame:
-    """Only BIDS's own mark is missing, as "None" or "null" may well name a condition."""
-    separator = "," if path.lower().endswith(".csv") else "\t"
-    return pd.read_csv(
-        path, sep=separator, dtype={"trial_type": str}, na_values=["n/a", ""], keep_default_na=False
-    )
-
-
 def _checked(tables: list[pd.DataFrame], runs: list[Any]) -> pd.DataFrame:
     """All events, indexed by the position of their run."""
-    table = pd.concat(tables, keys=range(len(runs))).droplevel(1)
+    table = pd.concat(
+        [each.set_axis(list(map(str, each.index))) for each in tables], keys=range(len(runs))
+    )
     if absent := [name for name in ("onset", "duration") if name not in table]:
         raise ValueError(f"The events lack the columns {absent}; they have {list(table)}.")
     defaults = {"trial_type": "event", "modulation": 1.0}
@@ -146,8 +148,9 @@ def _checked(tables: list[pd.DataFrame], runs: list[Any]) -> pd.DataFrame:
     usable = np.isfinite(numbers).all(axis=1) & (numbers.duration >= 0) & table.trial_type.notna()
     if not usable.all():
         event = table[~usable].iloc[0]
+        code, place = event.name
         raise ValueError(
-            f"Run {runs[event.name]!r} has the event {event.to_dict()}. Each needs a type, a "
-            "finite onset and modulation, and a duration of 0 or more. Correct it or drop it."
+            f"Run {runs[code]!r} has the event {event.to_dict()} (at {place}). Each needs a type, "
+            "a finite onset and modulation, and a duration of 0 or more. Correct it or drop it."
         )
-    return table
+    return table.droplevel(1)

@@ -82,3 +82,44 @@ def test_a_derivative_absorbs_a_small_delay():
     late = bt.event_design(EVENTS.assign(onset=EVENTS.onset + 0.5), study(0)).a
     assert np.abs(late - design.a).max() > 0.05
     assert_allclose(late, design.a - 0.5 * design["a derivative"], atol=0.015)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffonset\tduration\ttrial_type\r\n-3\t9\ta\r\n20.3\t30\tNone\r\n\r\n61\t2.5\ta\r\n",
+        "Run 1\n\nOnset (s);Duration (s);Trial type;\n-3;9;a;\n20,3;30;None;\n61;2,5; a ;\n",
+        '"onset" "duration" "trial_type"\n"1" -3 9 "a"\n"2" 20.3 30 "None"\n"3" 61 2.5 "a"\n',
+        ",trial_type,onset,duration,run\n0,a,-3,9,01\n1,None,20.3,30,01\n2,a,61,2.5,01\n",
+    ],
+    ids=["Windows", "spreadsheet", "R", "pandas"],
+)
+def test_event_files_as_people_save_them(tmp_path, text):
+    (tmp_path / "events.txt").write_bytes(text.encode())
+    found, expected = (bt.event_design(each, study(1)) for each in (tmp_path / "*.txt", EVENTS))
+    pd.testing.assert_frame_equal(found, expected)
+
+
+def test_a_file_with_only_a_header_is_a_run_without_events(tmp_path):
+    EVENTS[:0].to_csv(tmp_path / "events.tsv", sep="\t", index=False)
+    design = bt.event_design([EVENTS, tmp_path / "events.tsv"], study(0, 1))
+    assert design.a[:50].any()
+    assert not design.a[50:].any()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("onset (ms),duration\n0,5\n", "no header with the columns"),
+        ("onset,duration\n0,5\n20,3,5\n", "line 3: found 3 cells"),
+        ("onset,duration\n0,5\nlate,5\n", "'late'.*line 3"),
+        ("onset;duration\n1,500;5\n", "line 2: the comma in '1,500'"),
+        ("onset,duration,Onset\n0,5,1\n", "several columns named 'onset'"),
+        ("onset,duration,trial_type\n0,5,face\n9,5,Face\n", "'face'.*'Face'.*line 3"),
+        ("onset,duration\n0,500\n9000,500\n18000,500\n", "Give onsets in seconds"),
+    ],
+)
+def test_unclear_event_files_name_their_cause(tmp_path, text, message):
+    (tmp_path / "events.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        bt.event_design(tmp_path / "events.csv", study(0))

@@ -1,64 +1,45 @@
 """Text files of confounds: numbers in columns, under an optional title and header."""
 
-import csv
-import json
-import re
 from collections import Counter
-from pathlib import Path
 
 import pandas as pd
 
-from big_trcm.data.delimited import SEPARATORS, Record, records
+from big_trcm.data.delimited import SEPARATORS, Record
+from big_trcm.data.nifti.text import (
+    NUMBER,
+    cell_value,
+    check_commas,
+    is_value,
+    read_lines,
+    split_lines,
+)
 
 _SAMPLE = 20
-_MISSING = {"", "n/a", "na", "#n/a", "null", "none"}
-# Blank lines and comments, but not a spreadsheet's error codes.
-_SKIPPED = re.compile(r"\s*($|#(?!N/A|[A-Z/0]+[!?]))")
-_NUMBER = re.compile(r"[+−-]?((\d+[.,]?\d*|[.,]\d+)(e[+−-]?\d+)?|inf|nan)", re.IGNORECASE)
-_COULD_BE_THOUSANDS = re.compile(r"[+−-]?[1-9]\d{0,2},\d{3}")
 
 
 def read_table(path: str) -> pd.DataFrame:
     """Numbers as floats and missing cells as NaN. Other text stays, in case it is not chosen."""
-    data = Path(path).read_bytes()
-    try:
-        lines = data.decode(json.detect_encoding(data)).splitlines()
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    lines = ["" if _SKIPPED.match(line) else line for line in lines]
+    lines = read_lines(path)
     sample = [*filter(None, lines)][:_SAMPLE]
-    try:
-        separator = max(SEPARATORS, key=lambda each: _fit(_records(sample, each)))
-        header, body = _split(_records(lines, separator))
-    except csv.Error as error:
-        raise ValueError(f"{path} is not a table of text ({error.args[0]}).") from error
+    separator = max(SEPARATORS, key=lambda each: _fit(split_lines(sample, each, path)))
+    header, body = _split(split_lines(lines, separator, path))
     if not body:
         raise ValueError(
             f"{path} has no rows of numbers separated by tabs, commas, semicolons or spaces."
         )
     width = _usual_width(body, path)
-    _check_commas(body, path)
-    could_be_one = all(_NUMBER.fullmatch(",".join(cells)) for _, cells in body)
+    check_commas(body, path)
+    could_be_one = all(NUMBER.fullmatch(",".join(cells)) for _, cells in body)
     if separator == "," and width == 2 and not header and could_be_one:
         raise ValueError(
             f"{path} could hold two columns, or one with decimal commas. Give it a header."
         )
-    table = pd.DataFrame([list(map(_value, cells[:width])) for _, cells in body])
+    table = pd.DataFrame([list(map(cell_value, cells[:width])) for _, cells in body])
     return _named(table, header, path)
 
 
-def _records(lines: list[str], separator: str) -> list[Record]:
-    if separator == " ":
-        lines = [" ".join(line.split()) for line in lines]
-    return list(records("\n".join(lines).encode(), separator))
-
-
-def _is_value(cell: str) -> bool:
-    return cell.casefold() in _MISSING or bool(_NUMBER.fullmatch(cell))
-
-
 def _holds_values(cells: list[str]) -> bool:
-    return any(cell and _is_value(cell) for cell in cells)
+    return any(cell and is_value(cell) for cell in cells)
 
 
 def _split(rows: list[Record]) -> tuple[list[str], list[Record]]:
@@ -67,10 +48,10 @@ def _split(rows: list[Record]) -> tuple[list[str], list[Record]]:
     if not candidates:
         return [], []
     typical = rows[candidates[len(candidates) // 2]][1]
-    numeric = [k for k, cell in enumerate(typical) if cell and _is_value(cell)]
+    numeric = [k for k, cell in enumerate(typical) if cell and is_value(cell)]
 
     def is_alike(cells: list[str]) -> bool:
-        return 2 * sum(_is_value(cells[k]) for k in numeric if k < len(cells)) > len(numeric)
+        return 2 * sum(is_value(cells[k]) for k in numeric if k < len(cells)) > len(numeric)
 
     first = next(k for k in candidates if is_alike(rows[k][1]))
     return rows[first - 1][1] if first else [], rows[first:]
@@ -83,7 +64,7 @@ def _fit(rows: list[Record]) -> tuple[float, ...]:
         return ()
     first = body[0][1]
     n_rows = sum(_holds_values(cells) for _, cells in body)
-    return n_rows, len(header) == len(first), sum(map(_is_value, first)) / len(first), len(first)
+    return n_rows, len(header) == len(first), sum(map(is_value, first)) / len(first), len(first)
 
 
 def _usual_width(body: list[Record], path: str) -> int:
@@ -95,24 +76,6 @@ def _usual_width(body: list[Record], path: str) -> int:
                 f"{width}. Correct or remove that line."
             )
     return width
-
-
-def _check_commas(body: list[Record], path: str) -> None:
-    """A comma in a number is its decimal mark, provided that the file shows it to be."""
-    numbers = [(n, cell) for n, cells in body for cell in cells if _NUMBER.fullmatch(cell)]
-    commas = [(n, cell) for n, cell in numbers if "," in cell]
-    unclear = all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in commas)
-    if commas and (unclear or any("." in cell for _, cell in numbers)):
-        raise ValueError(
-            f"{path}, line {commas[0][0] + 1}: the comma in {commas[0][1]!r} leaves it open which "
-            "mark is for decimals. Save the numbers with decimal points and no grouping."
-        )
-
-
-def _value(cell: str) -> float | str:
-    if _NUMBER.fullmatch(cell):
-        return float(cell.replace(",", ".").replace("−", "-"))
-    return float("nan") if cell.casefold() in _MISSING else cell
 
 
 def _named(table: pd.DataFrame, header: list[str], path: str) -> pd.DataFrame:
