@@ -123,12 +123,15 @@ def by_label(given: Any, labels: pd.Index, name: str) -> pd.DataFrame:
         given = pd.Series(given)
     if np.isscalar(given):
         raise ValueError(f"{name}={given!r} must have an entry for each of {len(labels)} samples.")
-    table = pd.DataFrame(given)
+    table = _keyed(pd.DataFrame(given), labels)
     index = table.index
+    # pandas keeps the numbers of columns that were shuffled, so these are labels too.
+    shuffled = isinstance(given, pd.Series | pd.DataFrame) and _numbers_all(labels)
     numbered = _is_default(labels) and index.dtype.kind in "iu" and index.isin(labels).all()
     # As in nilearn's design matrices, which are indexed by seconds and not by volume.
     timed = index.dtype.kind == "f" and labels.dtype.kind in "iu" and labels.name == "time"
-    if _is_default(index) or timed or (_is_default(labels) and not numbered):
+    in_order = _is_default(index) and not (shuffled and len(index) == len(labels))
+    if in_order or timed or (_is_default(labels) and not numbered):
         if len(table) != len(labels):
             raise ValueError(
                 f"{name} has {len(table)} entries, but the data has {len(labels)} columns. Give "
@@ -146,6 +149,19 @@ def by_label(given: Any, labels: pd.Index, name: str) -> pd.DataFrame:
             f"{index[:3].tolist()}. Add them, or drop those columns from the data."
         )
     return table.reindex(labels).reset_index(drop=True)
+
+
+def _keyed(table: pd.DataFrame, labels: pd.Index) -> pd.DataFrame:
+    """A sample sheet that was read without `index_col` has its labels in a column."""
+    if _is_default(table.index) and table.shape[1] > 1 and labels.inferred_type == "string":
+        for _, column in table.items():
+            if labels.isin(column).mean() > 0.5 and column.nunique() > len(column) / 2:
+                return table.set_axis(pd.Index(column))
+    return table
+
+
+def _numbers_all(labels: pd.Index) -> bool:
+    return labels.dtype.kind in "iu" and np.array_equal(np.sort(labels), np.arange(len(labels)))
 
 
 def _is_default(index: pd.Index) -> bool:

@@ -101,3 +101,15 @@ def test_bad_formulas_name_their_cause(formula, message):
     sheet = SHEET.assign(batch=list("pppqqqrrrssstttuuu"), gappy=SHEET.age.mask(SHEET.age > 60))
     with pytest.raises(ValueError, match=message):
         bt.row_tests(X, design=formula, samples=sheet, contrast="sex[T.m]")
+
+
+def test_labels_are_also_found_in_a_column_of_the_sheet_and_in_shuffled_numbers():
+    expected = scipy.stats.ttest_ind(X.iloc[:, 9:], X.iloc[:, :9], axis=1).statistic
+    sheet = SHUFFLED.reset_index(names="sample")
+    table = bt.row_tests(X, "sex", samples=sheet, method="t")
+    assert_allclose(table.statistic, expected)
+    with pytest.raises(ValueError, match=r"no entry for the sample labels \['s3'\]"):
+        bt.row_tests(X, "sex", samples=sheet.replace("s3", "S3"))
+    numbered = pd.DataFrame(X.to_numpy()).sample(frac=1, axis=1, random_state=0)
+    table = bt.row_tests(numbered, SHEET.sex.reset_index(drop=True), method="t")
+    assert_allclose(table.statistic, expected)
