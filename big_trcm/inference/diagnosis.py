@@ -8,15 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from big_trcm.data.inputs import as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
 from big_trcm.data.results import Result
+from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.passes import Engine
+from big_trcm.inference.costs import row_tests_costs
 from big_trcm.inference.design import Design, column_coordinates, read_design
 from big_trcm.inference.fdr import RULES, q_values
 from big_trcm.inference.permutation import relabelled
-from big_trcm.inference.row_tests import PENALTY, check_choice, check_count, run_tests
+from big_trcm.inference.row_tests import (
+    PENALTY,
+    check_choice,
+    check_count,
+    observed_data,
+    run_tests,
+)
 from big_trcm.inference.testing import Sample
 from big_trcm.inference.timing import Timing, read_timing
 
@@ -102,12 +109,13 @@ def null_check(
     check_count("seed", seed, 0)
     if not (isinstance(level, Real) and 0 < level < 1):
         raise ValueError(f"level={level!r} must be a number between 0 and 1, such as 0.1.")
-    data = as_labelled(x, variable=variable)
+    data = observed_data(x, variable)
     layout = matrix_layout(data, dim)
     plan = read_design(data, layout, groups, design, samples, contrast)
     timing = read_timing(runs, data.labels(layout.column_axes), column_coordinates(data, layout))
     rng, counts, rates = np.random.default_rng(seed), [], []
     with Engine(memory, scratch, progress) as engine:
+        admit(engine, row_tests_costs, data, layout, method, timing is not None, False)
         blocks = row_blocks(engine, data.values, layout, data.dtype)
         sample = Sample.of(engine, blocks, seed, small=method != "gls" or timing is not None)
         for _ in range(n_relabellings):

@@ -17,6 +17,9 @@ SUMMARY = np.dtype(
     + [("df", np.int32), ("reason", np.int8)]
 )
 _BATCH_CELLS = 2**18
+_ROUNDING = 1e-15
+# In units. Beyond it a cell is as good as infinite, since the powers of it overflow.
+_LARGEST = 1e70
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +82,13 @@ class Estimator:
 
 def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
     """A `SUMMARY` of each row. Its contrast has the variance ``variance * inflation``."""
+    found = _fitted(block, model)
+    if model.offsets.any():  # They would lend variance to a row that has none of its own.
+        found["reason"] = _fitted(block, Estimator.ordinary(model.design, model.unit))["reason"]
+    return found
+
+
+def _fitted(block: np.ndarray, model: Estimator) -> np.ndarray:
     rows, found = completed(block, model)
     n_terms = model.design.basis.shape[1]
     coordinates, total = rows @ model.maps, np.vecdot(rows, rows)
@@ -88,19 +98,20 @@ def summarize(block: np.ndarray, model: Estimator) -> np.ndarray:
         energy = total - np.vecdot(coordinates[:, :n_terms], coordinates[:, :n_terms])
         cancelled = energy < 1e-3 * total
         energy[cancelled] = np.square(model.design.residuals(rows[cancelled])).sum(axis=1)
-        energy -= squares @ model.shrinkage
+        energy = np.maximum(energy - squares @ model.shrinkage, _ROUNDING * energy + 1e-300)
     else:
         energy = model.spectrum.energy(rows, coordinates)
     found["variance"] = energy / np.maximum(found["df"], 1)
     if model.robust:
-        innovations, n_gaps = model.innovations(rows), model.design.df - found["df"]
-        pulls, factors = damped(innovations, model.precisions, found["variance"], n_gaps)
+        rows, n_gaps = model.innovations(rows), model.design.df - found["df"]
+        pulls, factors = damped(rows, model.precisions, found["variance"], n_gaps)
+        if n_gaps.any():  # Where a group has gaps, each of its other cells weighs more.
+            pulls[np.isnan(block)] = np.nan
+            pulls = completed(pulls, Estimator.ordinary(model.design, 1))[0]
         found["contrast"] += pulls @ model.design.direction / model.mean_precision
         found["variance"] *= factors
     rounding = max(float(np.finfo(block.dtype).eps), 1e-14) ** 2 * total
-    found["reason"][(found["reason"] == 0) & (energy <= rounding)] = _NO_VARIANCE
-    if model.offsets.any():  # They would lend variance to a row that has none of its own.
-        found["reason"] = summarize(block, Estimator.ordinary(model.design, model.unit))["reason"]
+    found["reason"][(found["reason"] == 0) & (energy <= rounding + 1e-300)] = _NO_VARIANCE
     return found
 
 
@@ -109,16 +120,16 @@ def completed(block: np.ndarray, model: Estimator) -> tuple[np.ndarray, np.ndarr
     summaries that charge for the gaps. Rows that cannot be fitted are zero."""
     found = np.zeros(len(block), SUMMARY)
     found["df"], found["inflation"] = model.design.df, 1
-    with np.errstate(invalid="ignore"):  # A signalling NaN is a gap like any other.
+    with np.errstate(invalid="ignore", over="ignore"):  # A signalling NaN is a gap like any other.
         rows = np.multiply(block, 1 / model.unit, dtype=float)
         if model.offsets.any():
             rows -= model.offsets
-        uneven = np.flatnonzero(~np.isfinite(rows @ np.ones(rows.shape[1])))
+        uneven = np.flatnonzero(~(np.vecdot(rows, rows) < _LARGEST**2))
     if not len(uneven):
         return rows, found
     size, counts = rows.shape[1], np.isnan(rows[uneven]).sum(axis=1)
     found["reason"][uneven[counts > size - 2]] = _TOO_FEW
-    found["reason"][uneven[np.isinf(rows[uneven]).any(axis=1)]] = _INFINITE
+    found["reason"][uneven[(np.abs(rows[uneven]) > _LARGEST).any(axis=1)]] = _INFINITE
     counts[found["reason"][uneven] > 0] = 0
     for count in np.unique(counts[counts > 0]):
         alike = uneven[counts == count]

@@ -22,6 +22,11 @@ _FEWEST_ROBUST_DF = 15
 _WORTH_DAMPING = 0.99
 _TRIAL_CELLS = 2**16
 _HEADROOM = 1.1
+# Multiples of the median precision: beyond which a direction is an accident, and what it then gets.
+_ACCIDENTAL, _CAPPED = 5, 2
+# The mode of all rows' contrasts is too coarse for a row this many times more precise than most.
+_FINEST_ROW = 30
+_MOST_FILLS, _SETTLED = 8, 0.95
 _ROUNDS = 3
 _STEPS_IN_ROUND = 3
 
@@ -46,13 +51,18 @@ class Learned:
 def learn_columns(sample: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     """``sample`` holds rows that can be tested."""
     gaps, learned = np.isnan(sample), Learned(ordinary)
-    for _ in range(2 if gaps.any() else 1):
+    level = np.inf
+    for n_fills in range(_MOST_FILLS if gaps.any() else 1):
         model = learned.model
-        rows, found = completed(sample, model)[0] + model.offsets, summarize(sample, model)
+        rows = completed(sample, model)[0] + model.offsets
         if gaps.any():
             # Without the noise that a gap would have had, gappy columns would look precise.
+            spreads = np.sqrt(summarize(sample, model)["variance"] / model.mean_precision)
+            previous, level = level, np.median(spreads)
+            if level > _SETTLED * previous and n_fills > 1:
+                break
             noise = np.random.default_rng(seed).standard_normal(gaps.sum())
-            rows[gaps] += noise * np.sqrt(found["variance"])[np.nonzero(gaps)[0]]
+            rows[gaps] += noise * spreads[np.nonzero(gaps)[0]]
         learned = _learn(rows, ordinary, seed)
     model = _robust_if_better(sample, learned.model)
     tail = excess_tail(completed(sample, model)[0], model, learned.belief.redundancy, seed)
@@ -79,6 +89,10 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     offsets = to_mean @ residuals
     residuals, contrasts = (residuals - offsets) / spreads[:, None], contrasts / spreads
     levels, vectors = _principal_axes(residuals, df)
+    if len(levels) < min(df, n_rows) / 4 or levels.sum() < 1e-12:
+        # A few rows in many copies, or a few columns that swamp the rest, teach nothing.
+        return Learned(ordinary)
+    vectors = design.residuals(vectors.T).T  # Rounding would let a row's large level leak in.
     unevenness = df * (levels @ levels) / levels.sum() ** 2 - 1
     chance = (df + 1 + 2 * 3) / n_rows  # John's statistic for sphericity, and three of its errors
     scores = residuals @ vectors
@@ -118,7 +132,7 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     reach = 6 * np.median(np.abs(contrasts - center))
     noise = contrasts.clip(center - reach, center + reach)
     predicted = predict(noise)
-    if design.is_comparison:
+    if design.is_comparison and np.median(spreads) < _FINEST_ROW * spreads.min():
         mean = constant * (constant @ noise)
         predicted += _null_mode((contrasts - predicted + mean) * spreads) / spreads - mean
     total_df = df + VariancePrior.of(variances, np.full(n_rows, df)).df
@@ -145,7 +159,10 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
 
 
 def _moderated_spreads(variances: np.ndarray, df: int) -> np.ndarray:
-    variances, dfs = np.maximum(variances, 1e-20 * variances.mean()), np.full(len(variances), df)
+    variances, dfs = (
+        np.maximum(variances, 1e-20 * np.median(variances) + 1e-200),
+        np.full(len(variances), df),
+    )
     return np.sqrt(VariancePrior.of(variances, dfs).moderate(variances, dfs)) + 1e-150
 
 
@@ -184,7 +201,17 @@ def _best_shrinkage(levels: np.ndarray, df: int, n_rows: float) -> tuple[np.ndar
     unused = (1 - choices.sum(axis=1) / df) * (1 - used / n_rows)
     errors = (1 - choices) ** 2 @ levels / unused**2
     errors[used > _MOST_MEAN_LEVERAGE * n_rows] = np.inf
-    return choices[errors.argmin()], trusts[errors.argmin()]
+    return _capped(choices[errors.argmin()], df), trusts[errors.argmin()]
+
+
+def _capped(shrinkage: np.ndarray, df: int) -> np.ndarray:
+    """A duplicated or dead column leaves a direction with next to no noise. It says nothing of
+    the noise along the contrast, and must not take all the weight."""
+    precisions = 1 - shrinkage
+    usual, most = np.median(precisions), precisions.max() if len(precisions) == df else 1
+    if most <= _ACCIDENTAL * usual:
+        return shrinkage
+    return 1 - np.minimum(precisions / (_CAPPED * usual), 1)
 
 
 def _null_mode(values: np.ndarray) -> float:

@@ -14,9 +14,15 @@ def damped(
     ``innovations`` are the residuals times their precision matrix, and are zero at gaps.
     ``precisions`` is that matrix's diagonal, and ``variances`` are those of the whitened rows.
     """
-    squares = innovations**2 / np.maximum(precisions, 1e-9)
-    weights = 1 / (1 + squares / (_WIDTH**2 * variances[:, None] + 1e-300))
-    roots = np.sqrt(weights)
+    squares = innovations**2
+    squares /= np.maximum(precisions, 1e-9)
+    total = squares.sum(axis=1) + 1e-300
+    # No cell holds more than its row, even where rounding has left the variance at nothing.
+    widths = _WIDTH**2 * np.maximum(variances, total / squares.shape[1] ** 2)[:, None]
+    weights = squares + widths
+    np.divide(widths, weights, out=weights)
+    kept, roots = np.vecdot(squares, weights) / total, np.sqrt(weights, out=squares)
     slopes = (np.vecdot(weights, roots) - n_gaps) / np.maximum(squares.shape[1] - n_gaps, 1)
-    factors = np.vecdot(squares, weights) / (squares.sum(axis=1) + 1e-300) / slopes**2
-    return innovations * roots / slopes[:, None], factors
+    roots *= innovations
+    roots /= slopes[:, None]
+    return roots, kept / slopes**2

@@ -43,7 +43,13 @@ def permutation_q_values(
     )
     beyond = np.cumsum(counts[::-1])[::-1][np.searchsorted(thresholds, sizes, "right")]
     # The observed labelling counts as one, so no rate is zero.
-    return step_up(-sizes, null_share(p) * (beyond + 1) / (n_permutations + 1))
+    expected = (beyond + 1) / (n_permutations + 1)
+    if (tests.df != design.df).any():
+        # With gaps or a learned model, a relabelled statistic only stands in for the real one. Its
+        # longer tails are a warning, but shorter ones are no license.
+        expected = np.maximum(expected, len(p) * p)
+    # Among tied statistics, as of sparse counts, no p-value need be large though all rows are null.
+    return np.maximum(step_up(-sizes, null_share(expected / len(p)) * expected), p)
 
 
 def relabelled(columns: np.ndarray, design: Design, rng: np.random.Generator) -> np.ndarray:

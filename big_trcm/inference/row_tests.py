@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from big_trcm.data.inputs import as_labelled
+from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.results import Filled
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import row_blocks
@@ -52,7 +53,8 @@ def row_tests(
     Parameters
     ----------
     x : path, URL or array-like
-        Features in rows and samples in columns. NaN is missing.
+        Features in rows and samples in columns. NaN is missing. Leave the gaps in: cells that
+        were filled beforehand would count as observations.
     groups : array-like, Series, mapping or str, optional
         Each column's group, or the name of a coordinate or of a column of ``samples``. With two
         groups the effect is the second in sorted order less the first. With neither ``groups``
@@ -98,7 +100,7 @@ def row_tests(
 
     Notes
     -----
-    The data is read twice, and once more for permutations.
+    The data is read twice; once more for permutations, and if most of many rows are constant.
 
     Examples
     --------
@@ -113,7 +115,7 @@ def row_tests(
     check_choice("fdr", fdr, (*RULES, "permutation"))
     check_count("n_permutations", n_permutations, 1)
     check_count("seed", seed, 0)
-    data = as_labelled(x, variable=variable)
+    data = observed_data(x, variable)
     layout = matrix_layout(data, dim)
     plan = read_design(data, layout, groups, design, samples, contrast)
     timing = read_timing(runs, data.labels(layout.column_axes), column_coordinates(data, layout))
@@ -136,6 +138,16 @@ def row_tests(
     table.attrs = {"method": method, "contrast": plan.name, "fdr": fdr, **tests.notes}
     table.attrs |= {"n_tests": len(p), "n_passes": engine.n_passes}
     return table
+
+
+def observed_data(x: Any, variable: Hashable | None) -> Labelled:
+    if isinstance(x, Filled):
+        raise TypeError(
+            f"The filled cells of this {type(x).__name__} would count as observations, "
+            "and make the p-values too small. Pass the data with its gaps: each row "
+            "is tested on the cells that it has."
+        )
+    return as_labelled(x, variable=variable)
 
 
 def run_tests(

@@ -20,7 +20,7 @@ def excess_tail(rows: np.ndarray, model: Estimator, redundancy: float, seed: int
     design, rng = model.design, np.random.default_rng(seed)
     if design.df < _FEWEST_DF:
         return 0.0
-    rows = rows[:: max(rows.size // _MOST_CELLS, 1)]
+    rows = design.residuals(rows[:: max(rows.size // _MOST_CELLS, 1)])
     innovations = model.innovations(rows)
     energies, df = np.vecdot(rows, innovations), design.df - 1
     prior, kurtoses = None, []

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import ndtri, stdtr
 
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
@@ -22,6 +22,8 @@ _NOTABLE_SCALE = 1.3
 SAMPLING_COPIES, TESTING_BYTES = 4, 48
 # The sample's size depends on the data's shape alone, so that `memory` changes no result.
 _SAMPLE_ROWS, _SAMPLE_CELLS, _SERIES_CELLS = 20_000, 2**22, 2**19
+# Blocks offer this many samples' worth of rows in all, as some rows will not vary.
+_OFFERED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +57,15 @@ class Sample:
     @classmethod
     def of(cls, engine: Engine, blocks: RowBlocks, seed: int, *, small: bool = False) -> "Sample":
         """A random choice among the rows that vary, so that a mask does not use it up."""
-        count, width = sample_size(blocks.shape, small), blocks.shape[1]
-        tasks = [(*task, count, seed) for task in zip(blocks.handles, blocks.rows, strict=True)]
-        peak_bytes = SAMPLING_COPIES * blocks.dtype.itemsize * (blocks.block_cells + count * width)
-        rows, values, *_ = engine.reduce(
-            _draw, tasks, _merge, label="sampling rows", peak_bytes=peak_bytes
-        )
-        order = np.argsort(rows)
+        count = sample_size(blocks.shape, small)
+        drawn = _drawn(engine, blocks, count, blocks.shape[0], seed)
+        if len(drawn.rows) < min(count, drawn.n_varying):
+            drawn = _drawn(engine, blocks, count, drawn.n_varying, seed)
+        order, values = np.argsort(drawn.rows), drawn.values
         sizes = np.fmax.reduce(np.abs(values), axis=1)
         sizes = sizes[np.isfinite(sizes)]
         unit = 2.0 ** int(np.frexp(np.median(sizes))[1] - 1) if len(sizes) else 1.0
-        return cls(rows[order], values[order], unit)
+        return cls(drawn.rows[order], values[order], unit)
 
 
 def sample_size(shape: tuple[int, int], small: bool) -> int:
@@ -73,24 +73,41 @@ def sample_size(shape: tuple[int, int], small: bool) -> int:
     return min(_SAMPLE_ROWS, max(cells // shape[1], 2 * FEWEST_ROWS), shape[0])
 
 
-Drawn = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+@dataclass(frozen=True, eq=False)
+class _Drawn:
+    """Of ``n_varying`` rows, up to ``count`` with the lowest random keys."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    keys: np.ndarray
+    count: int
+    n_varying: int
 
 
-def _draw(block: np.ndarray, rows: np.ndarray, count: int, seed: int) -> Drawn:
+def _drawn(engine: Engine, blocks: RowBlocks, count: int, n_varying: int, seed: int) -> _Drawn:
+    """A row is sent on only if its key is low enough to stand a chance among ``n_varying``."""
+    bound = ndtri(min(_OFFERED * count / n_varying, 1))
+    tasks = [(*task, count, bound, seed) for task in zip(blocks.handles, blocks.rows, strict=True)]
+    cells = blocks.block_cells + count * blocks.shape[1]
+    peak_bytes = SAMPLING_COPIES * blocks.dtype.itemsize * cells
+    return engine.reduce(_draw, tasks, _merge, label="sampling rows", peak_bytes=peak_bytes)
+
+
+def _draw(block: np.ndarray, rows: np.ndarray, count: int, bound: float, seed: int) -> _Drawn:
     with np.errstate(invalid="ignore"):
         varies = block.min(axis=1) < block.max(axis=1)
         gappy = block[~varies] * 1  # Arithmetic quiets a signalling NaN.
         varies[~varies] = np.fmin.reduce(gappy, axis=1) < np.fmax.reduce(gappy, axis=1)
         keys = normal_at(rows, seed)
-        at = np.flatnonzero(varies)
+        at = np.flatnonzero(varies & (keys < bound))
         at = at[np.argsort(keys[at])[:count]]
-        return rows[at], block[at] * 1, keys[at], count
+        return _Drawn(rows[at], block[at] * 1, keys[at], count, int(varies.sum()))
 
 
-def _merge(first: Drawn, second: Drawn) -> Drawn:
-    rows, values, keys = (np.concatenate(pair) for pair in zip(first[:3], second[:3], strict=True))
-    at = np.argsort(keys)[: first[3]]
-    return rows[at], values[at], keys[at], first[3]
+def _merge(first: _Drawn, second: _Drawn) -> _Drawn:
+    rows, keys = np.r_[first.rows, second.rows], np.r_[first.keys, second.keys]
+    values, at = np.vstack([first.values, second.values]), np.argsort(keys)[: first.count]
+    return _Drawn(rows[at], values[at], keys[at], first.count, first.n_varying + second.n_varying)
 
 
 def summaries(engine: Engine, blocks: RowBlocks, model: Estimator) -> np.ndarray:

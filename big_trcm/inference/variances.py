@@ -7,7 +7,7 @@ import scipy.optimize
 from scipy.special import chdtri, digamma, polygamma
 
 _FEWEST_ROWS = 10
-_MOST_DF = 1e4
+_LEAST_DF, _MOST_DF = 1, 1e4
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class VariancePrior:
         logs = np.log(variances) - (digamma(halves) - np.log(halves))[at]
         # One standard error more spread than is seen, as too little would shrink too far.
         spread = logs.var(ddof=1) * (1 + np.sqrt(2 / n_rows)) - polygamma(1, halves)[at].mean()
+        if spread > polygamma(1, _LEAST_DF / 2):
+            return cls()  # Rows in different units: a common variance would only swamp the least.
         spread = max(spread, 2 / _MOST_DF)
         half = scipy.optimize.brentq(lambda a: polygamma(1, a) - spread, 1e-4, _MOST_DF, rtol=1e-12)
         return cls(float(np.exp(logs.mean() + digamma(half) - np.log(half))), 2 * half, n_rows)

@@ -125,3 +125,71 @@ def test_the_genes_example_finds_the_changed_genes(tmp_path, monkeypatch):
     changed = table.index[table.q_value <= 0.1].str.startswith("changed")
     assert changed.sum() > 130
     assert changed.mean() > 0.85
+
+
+@pytest.mark.parametrize("fault", ["copy", "dead"])
+def test_one_column_without_noise_of_its_own_does_not_take_over(fault):
+    x = latent(np.random.default_rng(0))
+    x[:, 0] = x[:, 1] if fault == "copy" else 0
+    table = bt.row_tests(x, GROUPS)
+    assert 0.8 < table.attrs["null_scale"] < 1.2
+    assert (table.p_value < 0.01).mean() < 0.015
+
+
+def test_a_huge_level_is_not_taken_for_noise():
+    x = latent(np.random.default_rng(0))
+    moved = bt.row_tests(x + 1e9 * np.linspace(0, 1, 2000)[:, None], GROUPS)
+    np.testing.assert_allclose(moved.statistic, bt.row_tests(x, GROUPS).statistic, atol=0.02)
+
+
+def test_rows_in_different_units_cost_no_power():
+    def mixed(rng):
+        return independent(rng) * units
+
+    units = 10 ** np.random.default_rng(9).uniform(-4, 4, (2000, 1))
+    effects = np.r_[np.resize([1, -1], 200), np.zeros(1800)] * units[:, 0]
+    false, power = outcome(mixed, effects, 2)
+    assert false < 0.13
+    assert power > outcome(mixed, effects, 2, method="t")[1] - 0.05
+
+
+@pytest.mark.parametrize("rows", [np.ones((1, 40)) * np.arange(40), np.eye(40)[:3]])
+def test_copies_of_a_few_rows_give_no_discovery(rows):
+    x = np.tile(rows[:, np.random.default_rng(0).permutation(40)], (100, 1))
+    assert (bt.row_tests(x, GROUPS).q_value > 0.1).all()
+
+
+def thinned(x):
+    """Most cells of the second group are missing."""
+    return np.where(np.random.default_rng(1).random(x.shape) < 0.6 * GROUPS, np.nan, x)
+
+
+def test_strong_factors_are_learned_despite_gaps_in_one_group():
+    rng = np.random.default_rng(0)
+    x = independent(rng, 500) + 10 * independent(rng, 500, 2) @ independent(rng, 2)
+    x[:50] += np.outer(np.resize([2, -2], 50), GROUPS)
+    found = bt.row_tests(thinned(x), GROUPS).q_value <= 0.1
+    assert found[:50].mean() > 0.4
+    assert found[50:].sum() < 0.2 * found.sum()
+
+
+def test_outliers_are_damped_in_a_group_with_gaps_too():
+    rng = np.random.default_rng(0)
+    x = independent(rng, 3000) * np.where(rng.random((3000, 40)) < 0.06, 6, 1)
+    assert 0.03 < (bt.row_tests(thinned(x), GROUPS).p_value < 0.05).mean() < 0.053
+
+
+@pytest.mark.parametrize("method", ["gls", "t"])
+def test_permutations_that_only_stand_in_never_make_a_test_bolder(method):
+    x = thinned(heavy(np.random.default_rng(0))[:500])
+    x[:50] += 2 * GROUPS
+    table = bt.row_tests(x, GROUPS, method=method, fdr="permutation", n_permutations=20)
+    assert (table.q_value / bt.q_values(table.p_value, "storey")).min() > 1 - 1e-9
+    assert (table.q_value[:50] <= 0.1).mean() > 0.7
+
+
+@pytest.mark.parametrize("method", ["gls", "t"])
+def test_permutations_find_nothing_in_rows_of_a_single_count(method):
+    x = np.eye(40)[np.random.default_rng(0).integers(40, size=300)]
+    table = bt.row_tests(x, GROUPS, method=method, fdr="permutation", n_permutations=10)
+    assert table.q_value.min() > 0.1

@@ -7,6 +7,10 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import big_trcm as bt
+from big_trcm.engine.blocks import RowBlocks
+from big_trcm.engine.passes import Engine
+from big_trcm.inference import testing
+from big_trcm.linalg.noise import normal_at
 from tests.samples import autoregressive, hide
 
 GROUPS = np.repeat([0, 1], 10)
@@ -66,9 +70,10 @@ def test_filled_cells_do_not_count_as_data():
     assert 0.03 < (table.p_value < 0.05).sum() / table.attrs["n_tests"] < 0.065
 
 
-def test_rows_that_cannot_be_tested_are_flagged_and_leave_the_others_alone():
+@pytest.mark.parametrize("huge", [np.inf, np.finfo(float).min])
+def test_rows_that_cannot_be_tested_are_flagged_and_leave_the_others_alone(huge):
     bad = noise(4, seed=1)
-    bad[0], bad[1], bad[2, 0], bad[3, :10] = GROUPS, np.nan, np.inf, np.nan
+    bad[0], bad[1], bad[2, 0], bad[3, :10] = GROUPS, np.nan, huge, np.nan
     table = bt.row_tests(np.vstack([noise(), bad]), GROUPS)
     reasons = ["no residual variance", "too few observations", "infinite values", "not estimable"]
     assert table.flag[300:].tolist() == reasons
@@ -131,3 +136,30 @@ def test_relabellings_do_not_count_true_effects():
     x = noise()
     x[:60, 10:] += 3
     assert bt.null_check(x, GROUPS, n_relabellings=20).error_rate <= 0.3
+
+
+@pytest.mark.parametrize("function", [bt.row_tests, bt.null_check])
+def test_a_result_with_filled_cells_is_refused(function):
+    done = bt.conditional_mean(hide(noise(5), 0.2), np.eye(5), np.eye(20))
+    with pytest.raises(TypeError, match="Pass the data with its gaps"):
+        function(done, GROUPS)
+
+
+@pytest.mark.parametrize(("step", "n_passes"), [(1, 1), (2, 1), (8, 2), (50, 2)])
+def test_few_rows_travel_and_the_sample_is_full_despite_a_mask(monkeypatch, step, n_passes):
+    x, sent, draw = np.zeros((2000, 4)), [], testing._draw
+    x[::step] = noise(2000 // step, 4)
+
+    def counted(*task):
+        sent.append(draw(*task))
+        return sent[-1]
+
+    monkeypatch.setattr(testing, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(testing, "_draw", counted)
+    rows = np.array_split(np.arange(2000), 20)
+    engine, blocks = Engine(), RowBlocks(x.shape, x.dtype, rows, np.array_split(x, 20))
+    sample, varying = testing.Sample.of(engine, blocks, 0), np.arange(0, 2000, step)
+    assert sample.rows.tolist() == sorted(varying[np.argsort(normal_at(varying, 0))[:100]])
+    assert_allclose(sample.values, x[sample.rows])
+    assert engine.n_passes == n_passes
+    assert sum(len(each.rows) for each in sent) < 400
