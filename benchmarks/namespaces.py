@@ -1,7 +1,6 @@
-"""Machines of our own on one Linux host: each has its own network and its own writable disk.
+"""Machines of our own on one Linux host: network namespaces, joined in pairs by virtual cables.
 
-Everything lies within namespaces, so the host's network and mounts are never changed. Needs root
-and iproute2.
+No cable leads to the host, whose own network is never changed. Needs root and iproute2.
 """
 
 import contextlib
@@ -15,24 +14,6 @@ from pathlib import Path
 
 import big_trcm
 
-#: Two networks, so that the bytes to the object store are counted apart from Dask's.
-NETWORKS = {"dask": "10.201.1", "s3": "10.201.2"}
-HUB = "hub"
-
-# The host's files stay visible for Python's sake, but read-only. `bind` keeps that to this process.
-_BOOT = """
-set -e
-for mounted in $(findmnt --list --noheadings --real --output TARGET); do
-    mount -o remount,bind,ro "$mounted"
-done
-mount -t tmpfs none /dev/shm
-mount -t tmpfs none "$HOME"
-cp -a "$1" "$HOME"
-cd "$HOME"
-shift
-exec "$@"
-"""
-
 
 def _ip(*arguments: str) -> str:
     return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
@@ -40,50 +21,52 @@ def _ip(*arguments: str) -> str:
 
 @dataclass
 class Site:
-    """Machines around a hub, which has a bridge for each network. ``home`` is each one's disk."""
+    """Each machine has an address, a home in ``root``, and a link named after each of its peers."""
 
-    home: str
+    root: Path
     cleanup: contextlib.ExitStack
     machines: list[str] = field(default_factory=list)
 
-    def add(self, name: str, *networks: str) -> None:
-        space, hub = self._space(name), self._space(HUB)
+    def add(self, name: str, *peers: str) -> None:
+        space = self._space(name)
         _ip("netns", "add", space)
-        self.cleanup.callback(_ip, "netns", "delete", space)
+        self.cleanup.callback(_ip, "netns", "delete", space)  # Its links go with it.
         self.machines.append(name)
+        self.home(name).mkdir()
         _ip("-n", space, "link", "set", "lo", "up")
-        for network in networks:
-            if name == HUB:
-                _ip("-n", hub, "link", "add", network, "type", "bridge")
-            else:
-                port, peer = f"{name}-{network}", ("peer", "name", network, "netns", space)
-                _ip("-n", hub, "link", "add", port, "type", "veth", *peer)
-                _ip("-n", hub, "link", "set", port, "master", network, "up")
-            _ip("-n", space, "address", "add", f"{self.address(name, network)}/24", "dev", network)
-            _ip("-n", space, "link", "set", network, "up")
+        for peer in peers:
+            other_end = "peer", "name", name, "netns", self._space(peer)
+            _ip("-n", space, "link", "add", "name", peer, "type", "veth", *other_end)
+            for near, far in (name, peer), (peer, name):
+                ends = self.address(near), "peer", self.address(far)
+                _ip("-n", self._space(near), "address", "add", *ends, "dev", far)
+                _ip("-n", self._space(near), "link", "set", "dev", far, "up")
 
-    def address(self, name: str, network: str) -> str:
-        return f"{NETWORKS[network]}.{self.machines.index(name) + 1}"
+    def address(self, name: str) -> str:
+        return f"10.201.1.{self.machines.index(name) + 1}"
+
+    def home(self, name: str) -> Path:
+        return self.root / name
 
     def start(self, name: str, command: list[str], env: dict, **streams) -> subprocess.Popen:
-        """Run a command on a machine, with a copy of the package and no other environment."""
-        own = {"PATH": os.environ["PATH"]} | dict.fromkeys(
-            ["HOME", "TMPDIR", "PYTHONPATH"], self.home
-        )
-        enter = ["ip", "netns", "exec", self._space(name), "unshare", "--mount"]
-        boot = ["sh", "-c", _BOOT, "boot", str(Path(big_trcm.__file__).parent)]
-        process = subprocess.Popen([*enter, *boot, *command], env=own | env, text=True, **streams)
+        """Run a command on a machine, in its home and with none of this process's environment."""
+        home = str(self.home(name))
+        env = env | {"PATH": os.environ["PATH"], "HOME": home, "TMPDIR": home}
+        env["PYTHONPATH"] = str(Path(big_trcm.__file__).parents[1])
+        command = ["ip", "netns", "exec", self._space(name), *command]
+        process = subprocess.Popen(command, env=env, cwd=home, text=True, **streams)
         self.cleanup.callback(process.wait)
         self.cleanup.callback(process.kill)
         return process
 
-    def traffic(self) -> dict[str, int]:
-        """The bytes so far, under keys such as ``driver-dask sent``, headers included."""
-        counts = {}
-        for link in json.loads(_ip("-n", self._space(HUB), "-json", "-statistics", "link")):
-            counts[f"{link['ifname']} sent"] = link["stats64"]["rx"]["bytes"]
-            counts[f"{link['ifname']} received"] = link["stats64"]["tx"]["bytes"]
-        return counts
+    def traffic(self) -> dict[tuple[str, str], int]:
+        """The bytes so far, by sender and receiver, headers included."""
+        return {
+            (name, link["ifname"]): link["stats64"]["tx"]["bytes"]
+            for name in self.machines
+            for link in json.loads(_ip("-n", self._space(name), "-json", "-statistics", "link"))
+            if link["ifname"] in self.machines
+        }
 
     def listeners(self, name: str) -> set[str]:
         """The addresses at which a machine accepts connections."""
@@ -96,8 +79,6 @@ class Site:
 
 @contextlib.contextmanager
 def site() -> Iterator[Site]:
-    """A hub to add machines to. Every process and namespace ends with the block."""
-    with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as cleanup:
-        made = Site(home, cleanup)
-        made.add(HUB, *NETWORKS)
-        yield made
+    """A place to add machines to. Every process, namespace and link ends with the block."""
+    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as cleanup:
+        yield Site(Path(root), cleanup)

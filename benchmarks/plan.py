@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -24,6 +25,7 @@ from harness import cluster, row, table, watched
 
 import big_trcm as bt
 from big_trcm.engine.allocator import return_freed_memory
+from big_trcm.engine.passes import Engine
 
 TOY = 0.02
 
@@ -141,20 +143,33 @@ def measure(name: str, sources: dict[str, Path], toy: Path, on_cluster: bool) ->
                 worker = max(*(workers * (workers > before[1])), 1e6 * usage.worker)
                 worker -= workers_idle.min()
             found = {"driver": driver, "worker": worker, "scratch": 1e6 * usage.scratch}
-            report(f"{name}, {size}", plans, found, n_passes)
+            report(f"{name}, {size}", plans, found, n_passes, refusal(job, source))
 
 
-def report(call: str, plans: list[bt.Plan], found: dict[str, float], n_passes: int) -> None:
+def refusal(job: Job, source: Path) -> str:
+    """What comes of a budget that is far too small."""
+    function, x, options = job.arguments(source)
+    with mock.patch.object(Engine, "_run", autospec=True, side_effect=Engine._run) as passes:
+        try:
+            function(x, **options | {"memory": "100kB"})
+        except bt.MemoryBudgetError:
+            return f"refused after {passes.call_count} passes"
+    return "ran"
+
+
+def report(
+    call: str, plans: list[bt.Plan], found: dict[str, float], n_passes: int, starved: str
+) -> None:
     cells, holds = [], True
     for name, measured in found.items():
         bounds = [getattr(plan, f"{name}_bytes") for plan in plans]
         holds &= measured <= min(bounds)
         cells.append("{:,.0f} / {:,.0f} / {:,.0f}".format(*np.divide([measured, *bounds], 1e6)))
     least, most = plans[0].min_passes, plans[0].max_passes
-    holds &= least <= n_passes <= most
+    holds &= least <= n_passes <= (most or n_passes)
     where = "2 workers" if plans[0].workers else f"{plans[0].threads} threads"
     memory, passes = round(plans[0].memory / 1e6), f"{n_passes} in {least}-{most}"
-    row(call, where, memory, *cells, passes, "yes" if holds else "NO")
+    row(call, where, memory, *cells, passes, "yes" if holds else "NO", starved)
 
 
 def main() -> None:
@@ -165,7 +180,8 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="one small job, in this process")
     args = parser.parse_args()
     title = "MB above idle: measured / planned for the known gaps and edges / planned for any data"
-    table(title, "job", "on", "memory=", "driver", "worker", "scratch", "passes", "within the plan")
+    sizes = "memory=", "driver", "worker", "scratch"
+    table(title, "job", "on", *sizes, "passes", "within the plan", "with memory=100kB")
     scales = {"toy": TOY} | ({"small": 0.1} if args.toy else {"1×": 1, "10×": 10})
     for name in ["svd"] if args.toy else args.jobs:
         with tempfile.TemporaryDirectory(dir=args.directory) as directory:
