@@ -1,8 +1,6 @@
 """The procedure of Allen and Tibshirani: keep the signal, sphere the noise, match the centre."""
 
-import math
 from dataclasses import replace
-from numbers import Real
 
 import numpy as np
 import scipy.stats
@@ -11,6 +9,7 @@ from big_trcm.engine.blocks import RowBlocks, regroup, split_rows
 from big_trcm.engine.passes import Engine
 from big_trcm.inference.estimator import Estimator, completed, summarize
 from big_trcm.inference.testing import FEWEST_ROWS, Tests
+from big_trcm.linalg.checking import is_positive
 from big_trcm.linalg.operators import Covariance
 from big_trcm.models.likelihood.flipflop import flipflop
 from big_trcm.models.likelihood.means import MainEffects
@@ -25,7 +24,7 @@ def sphered_blocks(
     engine: Engine, blocks: RowBlocks, model: Estimator, penalty: float, seed: int
 ) -> RowBlocks:
     """Signal plus sphered noise. Each group of consecutive rows has its own covariances."""
-    if not (isinstance(penalty, Real) and 0 < penalty < math.inf):
+    if not is_positive(penalty):
         raise ValueError(f"penalty={penalty!r} must be a positive number, such as 0.15.")
     if blocks.shape[1] > LONGEST_DENSE:
         raise ValueError(

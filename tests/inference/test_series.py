@@ -176,3 +176,4 @@ def test_the_example_maps_both_patches(tmp_path, monkeypatch):
     assert (signs[2:5, 2:5] == 1).all()
     assert (signs[10:13, 10:13] == -1).all()
     assert np.count_nonzero(signs) <= 18 + 3
+    assert Path("fmri-output/map.png").read_bytes().startswith(b"\x89PNG")

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from big_trcm.data.nifti.files import VolumeFile
+from big_trcm.linalg.checking import is_positive
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Run:
 
 def plan_runs(files: Sequence[VolumeFile], labels: Any, censor: Any, tr: float | None) -> list[Run]:
     """Divide the volumes of the files into runs."""
-    if tr is not None and not (isinstance(tr, Real) and 0 < tr < np.inf):
+    if tr is not None and not is_positive(tr):
         raise ValueError(f"tr={tr!r} must be the positive number of seconds between volumes.")
     counts = np.array([file.n_volumes for file in files])
     labels = _run_labels(labels, counts)
