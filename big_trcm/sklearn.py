@@ -89,8 +89,7 @@ class TRCMImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.n_iter_ = max(self.model_.n_iter, 1)
         counts = np.count_nonzero(~np.isnan(X), axis=0)
         self.mean_ = np.nansum(X, axis=0, dtype=float) / np.maximum(counts, 1)
-        if not counts.all():
-            empty = self.get_feature_names_out()[counts == 0].tolist()
+        if empty := self.get_feature_names_out()[self.model_.empty_columns].tolist():
             warnings.warn(f"The features {empty} have no data, so their gaps get 0.", stacklevel=2)
         return self
 
@@ -272,10 +271,8 @@ class GraphicalLasso(BaseEstimator):
     def score(self, X: Any, y: Any = None) -> float:
         """The mean Gaussian log density of the samples."""
         distance = self.mahalanobis(X).mean()
-        constant = self.result_.covariance.log_determinant() + self.n_features_in_ * np.log(
-            2 * np.pi
-        )
-        return float(-(distance + constant) / 2)
+        log_determinant = self.result_.covariance.log_determinant()
+        return float(-(distance + log_determinant + self.n_features_in_ * np.log(2 * np.pi)) / 2)
 
 
 def _options(estimator: BaseEstimator) -> dict[str, Any]:

@@ -41,6 +41,10 @@ def test_its_checks_of_feature_names(estimator, check):
     check(type(estimator).__name__, estimator)
 
 
+def test_the_graphical_lasso_checks_feature_names():
+    estimator_checks.check_dataframe_column_names_consistency("GraphicalLasso", GraphicalLasso())
+
+
 def test_the_imputer_fills_each_new_row_alone_and_well():
     imputer, new = TRCMImputer().fit(GAPPY[:200]), GAPPY[200:]
     filled = imputer.transform(new)

@@ -61,12 +61,12 @@ class Imputation(Filled):
     draws: Any = None
 
     def __repr__(self) -> str:
-        empty = len(self.empty_rows), len(self.empty_columns)
-        left = "{:,} rows and {:,} columns with no data left NaN".format(*empty)
+        empty = {"rows": len(self.empty_rows), "columns": len(self.empty_columns)}
+        left = " and ".join(f"{count:,} empty {side}" for side, count in empty.items() if count)
         return self._summary(
             shape_text(self.filled.shape),
             f"{self.n_filled:,} cells filled",
-            left if any(empty) else None,
+            left and f"{left} left NaN",
             f"rows={self.model.rows!r}, columns={self.model.columns!r}",
             f"validation_rmse={self.validation_rmse:.4g}",
         )

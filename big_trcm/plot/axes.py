@@ -120,7 +120,8 @@ def penalty_scale(ax: Axes, values: np.ndarray) -> None:
 
 
 def add_legend(ax: Axes, *entries: Any, **style: Any) -> None:
-    legend = ax.legend(*entries, edgecolor="none", framealpha=0.85, fontsize="small", **style)
+    """With a frame, so that a key is not taken for a point of the data."""
+    legend = ax.legend(*entries, edgecolor="#cccccc", framealpha=0.9, fontsize="small", **style)
     for text in legend.get_texts():
         text.set(**PLAIN)
 

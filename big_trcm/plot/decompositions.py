@@ -1,6 +1,6 @@
 """Scree plots and modes. Pictures count modes from 1."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -94,9 +94,11 @@ def of_cur(result: CUR, modes: int = 3) -> Picture:
             titles = [f"Chosen {side}: {name}" for name in names]
             maps |= _maps(array, side, titles, legend, "data")
         else:
-            cloud = len(names) > 1 and len(array) > _MOST_BARS and _is_cloud(array)
-            draw = _scatter if cloud else partial(_overlaid, y=legend)
-            first[f"{side}s"] = partial(draw, array=array, names=names, title=f"Chosen {side}s")
+            draw: Callable[..., None] = partial(_overlaid, y=legend)
+            if len(names) > 1 and len(array) > _MOST_BARS and _is_cloud(array):
+                draw, names = _scatter, [f"{side} {name}" for name in names[:2]]
+            title = f"{len(names)} of the {len(labels):,} chosen {side}s"
+            first[f"{side}s"] = partial(draw, array=array, names=names, title=title)
     return [first, *in_rows(maps)]
 
 
@@ -207,7 +209,10 @@ def _traces(ax: Axes, array: xr.DataArray, names: list[str], title: str) -> None
 def _overlaid(ax: Axes, array: xr.DataArray, names: list[str], title: str, y: str) -> None:
     lines, title = _read_modes(array, len(names), title)
     x = place(ax.xaxis, lines[0][array.dims[0]])
-    add_legend(ax, ax.plot(x, np.column_stack(lines), linewidth=1.2), names)
+    drawn = ax.plot(x, np.column_stack(lines), linewidth=1.2)
+    low, high = ax.get_ylim()
+    ax.set_ylim(top=high + 0.1 * min(len(names), 5) * (high - low))  # Room for the legend.
+    add_legend(ax, drawn, names, loc="upper right")
     label(ax, title, None, y)
 
 

@@ -132,7 +132,7 @@ def _graph(ax: Axes, edges: _Edges, labels: pd.Index, measure: str, part: str) -
     if is_small:
         places = nx.circular_layout(list(nx.utils.reverse_cuthill_mckee_ordering(graph)))
     else:
-        places = nx.spring_layout(graph, method="energy", seed=0)
+        places = _side_by_side(graph)
     sizes = np.abs(edges.weights)
     lines = LineCollection(
         [(places[source], places[target]) for source, target in edges.ends.tolist()],
@@ -153,6 +153,21 @@ def _graph(ax: Axes, edges: _Edges, labels: pd.Index, measure: str, part: str) -
     add_legend(ax, keys, [f"positive {measure}", "negative"], **where)
 
 
+def _side_by_side(graph: nx.Graph) -> dict[int, np.ndarray]:
+    """Each component in a square of its own, in rows. Laid out together, some would cross."""
+    components = sorted(nx.connected_components(graph), key=len, reverse=True)
+    sides = np.array([len(each) for each in components]) ** 0.6
+    width, places = 1.3 * np.linalg.norm(sides), {}
+    left, top, bottom = 0.0, 0.0, 0.0
+    for component, side in zip(components, sides, strict=True):
+        if left + side > width:
+            left, top = 0.0, bottom
+        square = {"scale": 0.36 * side, "center": (left + side / 2, top - side / 2)}
+        places |= nx.spring_layout(graph.subgraph(component), method="energy", seed=0, **square)
+        left, bottom = left + side, min(bottom, top - side)
+    return places
+
+
 def _degrees(ax: Axes, degrees: np.ndarray, part: str) -> None:
     step = 1 + degrees.max() // 60
     bins = np.arange(0, degrees.max() + step + 1, step) - 0.5
@@ -165,6 +180,7 @@ def _degrees(ax: Axes, degrees: np.ndarray, part: str) -> None:
 
 def _weights(ax: Axes, edges: _Edges, measure: str) -> None:
     ax.hist(edges.weights.astype(float), 60, color=BLUE)
+    ax.locator_params("x", nbins=5)
     first = "" if len(edges.ends) == edges.total else "The first "
     label(ax, f"{first}{len(edges.ends):,} edges", measure, "edges")
 

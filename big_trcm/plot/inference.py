@@ -23,7 +23,8 @@ def of_row_tests(table: pd.DataFrame, level: float = 0.1) -> Picture:
         raise ValueError(f"level={level!r} must be a false discovery rate between 0 and 1.")
     statistic, p, q = table[_COLUMNS].dropna().to_numpy(float).T
     z = np.copysign(np.minimum(-ndtri(p / 2), _LARGEST_Z), statistic)
-    return [{"null": partial(_null, z=z, q=q, level=level), "fdr": partial(_fdr, q=q, level=level)}]
+    null = partial(_null, z=z, q=q, level=level, scale=table.attrs.get("null_scale", 1))
+    return [{"null": null, "fdr": partial(_fdr, q=q, level=level)}]
 
 
 def of_null_check(check: NullCheck) -> Picture:
@@ -60,7 +61,7 @@ def of_identity_test(test: IdentityTest) -> Picture:
     return [{"p-values": p_values}]
 
 
-def _null(ax: Axes, z: np.ndarray, q: np.ndarray, level: float) -> None:
+def _null(ax: Axes, z: np.ndarray, q: np.ndarray, level: float, scale: float) -> None:
     """The p-values as z-values, which the null makes standard normal whatever the test."""
     reach = max(np.abs(z).max(initial=0), 4)
     bins, width = np.linspace(-reach, reach, 62 if len(z) > 500 else 22, retstep=True)
@@ -73,7 +74,11 @@ def _null(ax: Axes, z: np.ndarray, q: np.ndarray, level: float) -> None:
         ax.plot(z[found], np.zeros(found.sum()), "|", color=RED, markersize=12)
     ax.set_ylim(top=1.15 * ax.get_ylim()[1])
     add_legend(ax, loc="upper left")
-    label(ax, f"{len(z):,} tests against the null", "z-value", "rows")
+    # The histogram cannot show that the null was fitted to it.
+    fitted = (
+        "" if f"{scale:.1f}" == "1.0" else f", under a null {scale:.1f} times as wide as theory"
+    )
+    label(ax, f"{len(z):,} tests against the null", f"z-value{fitted}", "rows")
 
 
 def _fdr(ax: Axes, q: np.ndarray, level: float) -> None:

@@ -68,14 +68,17 @@ def draw_map(
 def draw_correlations(ax: Axes, matrix: np.ndarray, labels: pd.Index, title: str) -> None:
     """The diagonal is left out, so that the colors can span the rest."""
     matrix = np.where(np.eye(len(matrix)), np.nan, matrix)
-    reach = np.nanmax(np.abs(matrix), initial=0.1)
+    least, reach = np.nanmin(matrix, initial=1), np.nanmax(np.abs(matrix), initial=0.1)
     colors = _colors(matrix, "correlation") | {"vmin": -reach, "vmax": reach}
+    if reach / 2 < least < reach:  # A scale about zero would show them all in one red.
+        colors |= {"cmap": colormaps["Reds"].with_extremes(bad=_MISSING), "vmin": least}
     drawn = ax.imshow(matrix, interpolation="nearest", **colors)
     name_ticks(ax.yaxis, labels)
     ax.set_xticks([])
     add_colorbar(ax, drawn, "correlation")
     ax.spines[:].set_visible(False)
-    label(ax, title, None, ", ".join(str(name) for name in labels.names if name is not None))
+    names = ", ".join(str(name) for name in labels.names if name is not None)
+    label(ax, title, None, "" if title.endswith(f" {names}") else names)
 
 
 def position_text(array: xr.DataArray, dim: Hashable, position: int) -> str:

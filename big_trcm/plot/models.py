@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
-from big_trcm import TRCM, ArrayNormal, ArrayPosterior, Covariance, Ratings
+from big_trcm import TRCM, ArrayNormal, ArrayPosterior, BlockDiagonal, Covariance, Ratings
 from big_trcm.models.factors import INDEPENDENT
 from big_trcm.plot.axes import (
     BLUE,
@@ -97,6 +97,8 @@ def _side(ax: Axes, model: TRCM, side: str) -> None:
         getattr(model, f"{side[:-1]}_{part}") for part in ("covariance", "labels", "mean")
     )
     title, live = f"{side.capitalize()} ({getattr(model, side)})", ~np.isnan(mean)
+    if isinstance(covariance, BlockDiagonal) and len(covariance.blocks) > 1:
+        title += f" in {len(covariance.blocks):,} independent patches"
     others = [at for at in range(len(model.shape)) if (at in model.column_axes) == (side == "rows")]
     if len(model.shape) - len(others) == 1:
         return _block(ax, covariance, labels, title, np.flatnonzero(live))

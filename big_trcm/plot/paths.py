@@ -27,7 +27,7 @@ _MOST_DRAWN = 200
 def of_sparse_path(path: SparsePath) -> Picture:
     """The first predictors to enter are drawn, and the largest at the end are named."""
     table = path.to_frame()
-    title = _title(path.method, min(table.shape[1], _MOST_DRAWN), len(path.predictors))
+    title = _title(path.method, "first", min(table.shape[1], _MOST_DRAWN), len(path.predictors))
     # Straight between the knots, and so curved on a log scale.
     knots = path.gamma[::-1]
     positive = knots[knots > 0]
@@ -44,13 +44,13 @@ def of_ridge_path(path: RidgePath) -> Picture:
     count = MOST_READ // 8 // max(len(path.gamma), len(path.s))
     first = replace(path, vt=path.vt[:, :count], inverse_norm=path.inverse_norm[:count])
     table = _largest_first(pd.DataFrame(first.coef, path.gamma, path.predictors[:count]))
-    title = _title("ridge", min(table.shape[1], _MOST_DRAWN), len(path.predictors))
+    title = _title("ridge", "largest", min(table.shape[1], _MOST_DRAWN), len(path.predictors))
     part = f", among the first {count:,}" if count < len(path.predictors) else ""
     return _picture(path, table.iloc[:, :_MOST_DRAWN], title + part)
 
 
-def _title(method: str, n_drawn: int, n_predictors: int) -> str:
-    some = f"{n_drawn:,} of " if n_drawn < n_predictors else ""
+def _title(method: str, which: str, n_drawn: int, n_predictors: int) -> str:
+    some = f"the {which} {n_drawn:,} of " if n_drawn < n_predictors else ""
     return f"The {method} path of {some}{n_predictors:,} predictors"
 
 

@@ -8,7 +8,7 @@ from big_trcm.plot.axes import BLUE, GRAY, Picture, label
 
 
 def of_plan(plan: Plan) -> Picture:
-    sizes = {"memory=": plan.memory} | ({"each worker": plan.worker_bytes} if plan.workers else {})
+    sizes = {"budget": plan.memory} | ({"each worker": plan.worker_bytes} if plan.workers else {})
     sizes |= {"this process": plan.driver_bytes, "scratch": plan.scratch_bytes}
     sizes |= {"output": plan.output_bytes}
 
@@ -18,6 +18,6 @@ def of_plan(plan: Plan) -> Picture:
         ax.bar_label(bars, [format_bytes(size) for size in sizes.values()], padding=3)
         ax.set(xticks=[], xmargin=0.3)
         ax.yaxis.set_inverted(True)
-        label(ax, f"{plan.job} {'fits' if plan.fits else 'does not fit'}")
+        label(ax, f"What {plan.job} needs: it {'fits' if plan.fits else 'does not fit'}")
 
     return [{"space": space}]

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import big_trcm as bt
 from big_trcm.data.results import Plottable
 from big_trcm.plot import draw, reading
-from tests.samples import KINDS, hide, low_rank, operator_and_matrix, smooth_field
+from tests.samples import KINDS, autoregressive, hide, low_rank, operator_and_matrix, smooth_field
 
 # Mathtext cannot parse this, and a legend would drop it.
 ODD = "_$x^{$"
@@ -292,3 +292,15 @@ def test_the_table_of_tests_has_its_picture_and_is_still_a_data_frame(tmp_path):
     saved = pd.read_parquet(tmp_path / "table.parquet")
     assert saved.equals(table)
     assert texts(draw(saved, "fdr", level=0.05)) >= {fdr.lines[1].get_label()}
+
+
+def test_a_fitted_null_says_how_wide_it_is():
+    table = pd.DataFrame({"statistic": [1.0, -2], "p_value": [0.3, 0.05], "q_value": [0.3, 0.1]})
+    assert panel(table, "null").get_xlabel() == "z-value"
+    table.attrs["null_scale"] = 1.94
+    assert "1.9 times as wide" in panel(table, "null").get_xlabel()
+
+
+def test_correlations_that_are_all_high_still_differ_in_color():
+    image = panel(bt.Dense(autoregressive(4, 0.98)), "correlation").images[0]
+    assert_allclose(image.get_clim(), [0.98**3, 0.98])
