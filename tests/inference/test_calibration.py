@@ -71,7 +71,7 @@ def test_drift_with_few_rows_fools_only_the_t_test():
 
 def test_large_effects_are_found_under_drift_and_the_wide_null_is_noted():
     effects = np.r_[np.resize([2.5, -2.5], 160), np.zeros(1840)]
-    false, power = outcome(drifting, effects, 8)
+    false, power = outcome(drifting, effects, 40)
     assert false < 0.13
     assert power > 0.8
     assert "wide" in bt.row_tests(drifting(np.random.default_rng(0)), GROUPS).attrs["note"]
