@@ -66,7 +66,6 @@ class _Progress:
         return _Progress(state, self.rng, finished, min(change, self.lowest), idle)
 
 
-@serial_blas()  # NumPy's and SciPy's thread pools would take turns, and spin against each other.
 def flipflop(
     engine: Engine,
     problem: Problem,
@@ -86,7 +85,8 @@ def flipflop(
     """
     start = start or Parameters((), tuple(map(Identity, problem.shape)))
     start = replace(start, factors=balanced(start.factors, structures), n_iter=0)
-    with engine.stages.stage("sweeping the axes", (_Progress, Parameters)) as stage:
+    # NumPy's and SciPy's BLAS take turns here, and their idle threads spin against each other.
+    with serial_blas(), engine.stages.stage("sweeping the axes", (_Progress, Parameters)) as stage:
         done = stage.restore(_Progress(start, np.random.default_rng([seed, 4])))
         if done.finished:
             return done.state

@@ -111,7 +111,6 @@ def check_chain(shape: Sequence[int], names: Sequence[str]) -> None:
         )
 
 
-@serial_blas()
 def sample_posterior(
     engine: Engine,
     problem: Problem,
@@ -138,6 +137,7 @@ def sample_posterior(
     kept_at = set(n_draws - 1 - np.arange(n_kept) * n_draws // max(n_kept, 1))
     local = engine.on_driver()
     with (
+        serial_blas(),
         engine.stages.stage("sampling", (_Chain, Draw, Prior)) as stage,
         engine.progress_bar("sampling", burn_in + n_draws) as bar,
     ):
