@@ -11,7 +11,7 @@ from big_trcm.decomposition.svd_costs import (
     book_standardizing,
     book_validation,
 )
-from big_trcm.engine.block_costs import book_blocks, book_cache, book_regroup, book_sample
+from big_trcm.engine.block_costs import book_blocks, book_cache, book_regroup, book_sweeper
 from big_trcm.engine.costs import Costs
 from big_trcm.engine.layout import Layout
 
@@ -23,18 +23,16 @@ def cur_costs(
     costs: Costs, x: Labelled, layout: Layout, counts: tuple[int, int], core: str, max_iter: int
 ) -> None:
     """For the tall matrix of ``layout``, of which ``counts`` rows and columns are chosen."""
-    blocks = book_cache(costs, book_blocks(costs, x.values, layout, x.dtype))
-    (n_rows, n_columns), rank = blocks.shape, min(max(counts), blocks.shape[1])
-    book_survey(costs, blocks)
+    bands = book_sweeper(costs, x.values, layout, x.dtype)
+    (n_rows, n_columns), rank = bands.shape, min(max(counts), bands.shape[1])
+    book_standardizing(costs, bands, passes=1)
     if core == "best":
-        book_standardizing(costs, blocks, passes=1)
-        book_solver(costs, blocks, rank, max_iter, sparse=False)
+        book_solver(costs, bands, rank, max_iter, sparse=False)
     else:
         pool = min(POOL_PER_LINE * max(counts), n_rows)
-        book_sample(costs, blocks, pool)
-        costs.borrow(24 * pool * n_columns, "a sample of the rows")
-    book_sample(costs, blocks, counts[0])
-    blocks.run(costs, "projecting", PROJECTING_BYTES, passes=1 + (core == "best"))
+        costs.borrow(32 * pool * n_columns, "a sample of the rows")
+    # Each core takes two passes of one kind and one of the other: for rows, and for products.
+    bands.sweep(costs, "projecting", PROJECTING_BYTES * bands.height * sum(counts), passes=3)
     costs.borrow(8 * _FACTORS_ALIVE * (n_rows + n_columns) * sum(counts), "the factors")
     cells = n_rows * counts[1] + counts[0] * n_columns
     costs.output_bytes += x.dtype.itemsize * cells + 8 * math.prod(counts)

@@ -10,18 +10,17 @@ import numpy as np
 import pandas as pd
 
 from big_trcm.data.inputs import Labelled, as_labelled
-from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.matrix import Dim, matrix_layout, tall_layout
 from big_trcm.data.results import Result
 from big_trcm.data.resuming import resuming
 from big_trcm.decomposition.costs import cur_costs
-from big_trcm.decomposition.cur_passes import Matrix, by_singular_vectors, by_volume, join
+from big_trcm.decomposition.cur_passes import Live, by_singular_vectors, by_volume, join
 from big_trcm.decomposition.svd_labels import label_factor, move_components
 from big_trcm.decomposition.template import Template
-from big_trcm.engine.blocks import cache
 from big_trcm.engine.costs import admit
-from big_trcm.engine.layout import row_blocks
 from big_trcm.engine.outer import lazy_product
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.sweeps import Sweeper
 from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
@@ -145,30 +144,29 @@ def cur(
     data = as_labelled(x, variable=variable)
     given = matrix_layout(data, dim)
     _check_counts((n_rows, n_columns), given.matrix_shape, "")
-    # The work is done with the longer side as rows; `turn` converts pairs either way.
-    tall = given.matrix_shape[0] >= given.matrix_shape[1]
-    layout, turn = (given, slice(None)) if tall else (given.transposed, slice(None, None, -1))
-    counts = (n_rows, n_columns) if tall else (n_columns, n_rows)
-    error, n_iter = 0.0, 0
+    layout, turn = tall_layout(given)
+    counts, error, n_iter = (n_rows, n_columns)[turn], 0.0, 0
 
-    with Engine(memory, scratch, progress) as engine, resuming(engine, "cur", data, call):
+    with (
+        Engine(memory, scratch, progress) as engine,
+        resuming(engine, "cur", data, call),
+        serial_blas(),
+    ):
         admit(engine, cur_costs, data, layout, counts, core, max_iter)
-        blocks = row_blocks(engine, data.values, layout, data.dtype)
-        matrix = Matrix.of(engine, blocks if blocks.shelves else cache(engine, blocks))
+        matrix = Live.of(Sweeper.of(engine, data.values, layout, data.dtype))
         _check_counts((n_rows, n_columns), matrix.shape[turn], " without its empty lines")
         if core == "best":
             rows, columns, error, n_iter = by_singular_vectors(matrix, counts, seed, rtol, max_iter)
-        with serial_blas():
-            if core == "cheap":
-                rows, columns = by_volume(matrix, counts, n_trials, seed)
-            c, u, r, relative_error = join(matrix, rows, columns, core)
+        else:
+            rows, columns = by_volume(matrix, counts, n_trials, seed)
+        c, u, r, relative_error = join(matrix, rows, columns, core)
     if error > rtol:
         warn_unconverged("The SVD behind the CUR decomposition", n_iter, error, rtol, 2)
 
     rows, columns = (matrix.rows[rows], matrix.columns[columns])[turn]
     c, rt = (c, r.T)[turn]
     labels = data.labels(given.row_axes)[rows], data.labels(given.column_axes)[columns]
-    u = u if tall else u.T
+    u = u if layout == given else u.T
     return CUR(
         _labelled(data, given.row_axes, c, labels[1]),
         pd.DataFrame(u, labels[1], labels[0]) if data.kind == "DataFrame" else u,

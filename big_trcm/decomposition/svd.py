@@ -159,7 +159,7 @@ def decompose(
         ready = standardize(source, *sides[turn])
         live = ready.live_rows.sum(), ready.live_columns.sum()
         _check_rank(rank, live[turn], " once wholly missing lines are left out")
-        if ready.has_gaps:
+        if ready.n_gaps:
             source, filled = complete_for_svd(ready, rank, seed, max_iter)
             ready = standardize(source, *sides[turn])
         solver = start(ready)

@@ -50,7 +50,7 @@ class Band:
         room = 16 * self.height * max(widths) // (sum(widths) * self.tiles[0].dtype.itemsize)
         return self.panels(min(_PRODUCT_HEIGHT, room))
 
-    def pieces(self, panel: slice) -> Iterator[tuple[np.ndarray, Any]]:
+    def pieces(self, panel: slice | np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
         """Each tile's column numbers with its adjusted share of a panel."""
         for place, tile in zip(self.places, self.tiles, strict=True):
             if scipy.sparse.issparse(tile):
@@ -61,7 +61,7 @@ class Band:
                     _adjust(tile[panel], self.rows[panel], self.columns[place], self.masked),
                 )
 
-    def dense(self, panel: slice) -> np.ndarray:
+    def dense(self, panel: slice | np.ndarray) -> np.ndarray:
         """A panel in one piece."""
         if len(self.tiles) == 1:
             return next(self.pieces(panel))[1]

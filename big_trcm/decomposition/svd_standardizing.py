@@ -1,5 +1,6 @@
 """Finding the means, the scales and the missing lines of a matrix."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,7 +61,10 @@ class Standardized:
     live_rows: np.ndarray
     live_columns: np.ndarray
     unit: float = 1.0
-    has_gaps: bool = False
+    #: The missing cells outside wholly missing lines.
+    n_gaps: int = 0
+    #: The largest magnitude in the data as it came, where a sweep has looked for it.
+    largest: float = math.nan
 
     @classmethod
     def plain(cls, source: Sweeper) -> "Standardized":
@@ -113,9 +117,9 @@ def standardize(source: Sweeper, rows: Side, columns: Side) -> Standardized:
     else:
         factors[1] = (np.ones(raw.shape[1]) if factors[1] is None else factors[1]) / unit
     parts = [Adjustment(each.mean, factor) for each, factor in zip(lines, factors, strict=True)]
-    has_gaps = bool(n_observed < live[0].sum() * live[1].sum())
+    n_gaps = int(live[0].sum() * live[1].sum() - n_observed)
     matrix = Matrix(source, parts[0], parts[1], masked)
-    return Standardized(matrix, lines[0], lines[1], live[0], live[1], unit, has_gaps)
+    return Standardized(matrix, lines[0], lines[1], live[0], live[1], unit, n_gaps, largest)
 
 
 def reciprocal(values: np.ndarray) -> np.ndarray:

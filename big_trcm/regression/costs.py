@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from big_trcm.data.matrix import tall_layout
 from big_trcm.decomposition.svd_costs import svd_costs
 from big_trcm.decomposition.svd_standardizing import Lines, Side
 from big_trcm.engine.block_costs import book_sweeper
@@ -43,13 +44,7 @@ def ridge_costs(
                 f"budget is {budget / 1e6:,.1f} MB. Raise memory=, or lower rank=."
             )
     costs.passes += 1
-    if isinstance(values, np.ndarray):
-        costs.hold(0 if values.dtype == float else 8 * values.size, "a copy in float64")
-    else:
-        values = values.astype(float, copy=False)
-    tall, sides = n_samples >= n_predictors, [Side(Lines()), Side(Lines(), True, scale)]
+    sides = [Side(Lines()), Side(Lines(), True, scale)]
     costs.missing = 0.0  # Gaps are refused.
-    svd_costs(
-        costs, values, layout if tall else layout.transposed, np.dtype(float), rank, sides, max_iter
-    )
+    svd_costs(costs, values, tall_layout(layout)[0], np.dtype(float), rank, sides, max_iter)
     costs.borrow(8 * n_samples * (2 * rank + 4 * n_penalties), "the residuals")
