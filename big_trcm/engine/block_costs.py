@@ -66,7 +66,7 @@ class Cut:
 
 
 def usual_blocks(costs: Costs, shape: tuple[int, int], dtype: np.dtype) -> Cut:
-    return Cut.even(shape, dtype, block_heights(costs.plan, shape[1], dtype)[0])
+    return Cut.even(shape, dtype, block_heights(costs.plan, shape, dtype)[0])
 
 
 def book_blocks(costs: Costs, values: Any, layout: Layout, dtype: np.dtype) -> Cut:
@@ -76,7 +76,7 @@ def book_blocks(costs: Costs, values: Any, layout: Layout, dtype: np.dtype) -> C
 
 def book_blocks_of(costs: Costs, tiles: Cut, *, certain: bool = True) -> Cut:
     """Book `blocks_of_tiles`."""
-    tallest = block_heights(costs.plan, tiles.shape[1], tiles.dtype)[1]
+    tallest = block_heights(costs.plan, tiles.shape, tiles.dtype)[1]
     if tiles.n_across == 1 and tiles.height <= tallest:
         return tiles
     return book_regroup(
@@ -142,7 +142,8 @@ def book_sweeper(costs: Costs, values: Any, layout: Layout, dtype: np.dtype) -> 
 def book_gathering(costs: Costs, blocks: Cut) -> None:
     """Book `to_numpy`."""
     costs.hold(blocks.nbytes, "the result")
-    blocks.run(costs, "gathering", 4 * blocks.dtype.itemsize, result_bytes=blocks.band_bytes)
+    result_bytes = blocks.band_bytes if costs.plan.on_cluster else 0
+    blocks.run(costs, "gathering", 4 * blocks.dtype.itemsize, result_bytes=result_bytes)
 
 
 def book_lazy(costs: Costs, blocks: Cut, *, shuffled: bool = False) -> Cut:
@@ -190,10 +191,6 @@ def _book_tiles(costs: Costs, values: Any, layout: Layout, dtype: np.dtype) -> C
     if isinstance(values, np.ndarray):
         booking = costs.shelf(values.nbytes) if costs.plan.on_cluster else Booking()
         tiles = replace(usual_blocks(costs, shape, dtype), booking=booking)
-        if costs.at_worst:  # Slices are not evened out.
-            tiles = replace(
-                tiles, height=min(block_heights(costs.plan, shape[1], dtype)[0], shape[0])
-            )
     else:
         sizes = values.chunks
         with costs.checking():

@@ -215,7 +215,10 @@ def _as_slice(numbers: np.ndarray) -> slice | np.ndarray:
 
 
 def _keep(tile: np.ndarray, shelf: Shelf, order: np.ndarray | None) -> Kept:
-    return shelf.put(tile if order is None else tile[order])
+    in_order = order is None or (
+        tile.flags.c_contiguous and np.array_equal(order, np.arange(len(tile)))
+    )
+    return shelf.put(tile if in_order else tile[order])
 
 
 def _assemble(

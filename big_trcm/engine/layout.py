@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from big_trcm.engine.lifetime import Anchor
 from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.reading import read_box, stored_source
+
+# Threads mostly come in twos and fours, and would idle beside the last of an odd number of blocks.
+_BLOCKS_IN_STEP = 4
 
 Edges = list[np.ndarray]
 Cut = tuple[slice, ...]
@@ -79,7 +83,7 @@ def row_blocks(
 
 def blocks_of_tiles(engine: Engine, tiles: Tiles, shelves: tuple[Shelf, ...] = ()) -> RowBlocks:
     """The tiles themselves if they are small blocks of whole rows, and else a regrouped copy."""
-    height, tallest = block_heights(engine.plan, tiles.shape[1], tiles.dtype)
+    height, tallest = block_heights(engine.plan, tiles.shape, tiles.dtype)
     if len(tiles.columns) == 1 and max(map(len, tiles.rows)) <= tallest:
         return RowBlocks(
             tiles.shape, tiles.dtype, tiles.rows, [band[0] for band in tiles.handles], shelves
@@ -87,10 +91,13 @@ def blocks_of_tiles(engine: Engine, tiles: Tiles, shelves: tuple[Shelf, ...] = (
     return regroup(engine, tiles, split_rows(np.concatenate(tiles.rows), height))
 
 
-def block_heights(plan: MemoryPlan, n_columns: int, dtype: np.dtype) -> tuple[int, int]:
+def block_heights(plan: MemoryPlan, shape: tuple[int, int], dtype: np.dtype) -> tuple[int, int]:
     """The rows in a block that is made anew, and the most in one that is used as it comes."""
-    height = plan.block_bytes / dtype.itemsize / n_columns
-    return max(1, int(height)), max(1, int(2 * height))
+    n_rows, most = shape[0], plan.block_bytes / dtype.itemsize / shape[1]
+    count = math.ceil(n_rows / max(1, int(most)))
+    if count > 2:
+        count += -count % _BLOCKS_IN_STEP
+    return math.ceil(n_rows / count), max(1, int(2 * most))
 
 
 def tile_edges(plan: MemoryPlan, values: da.Array, layout: Layout, dtype: np.dtype) -> Edges:
@@ -121,11 +128,18 @@ def tiles_of_lazy(
 
 def to_numpy(engine: Engine, blocks: RowBlocks, layout: Layout) -> np.ndarray:
     """The blocks as one array in the driver's memory."""
-    matrix = np.full(blocks.shape, np.nan, blocks.dtype)
+    matrix = np.empty(blocks.shape, blocks.dtype)
+    if blocks.nbytes < matrix.nbytes:
+        matrix[:] = np.nan
     size = blocks.dtype.itemsize
-    sizes = {"cell_bytes": 4 * size, "result_bytes": size * blocks.block_cells}
-    for rows, block in blocks.map(engine, np.asarray, label="gathering", **sizes):
-        matrix[rows] = block
+    if engine.client:
+        sizes = {"cell_bytes": 4 * size, "result_bytes": size * blocks.block_cells}
+        for rows, block in blocks.map(engine, np.asarray, label="gathering", **sizes):
+            matrix[rows] = block
+    else:  # Threads write in place, so that no block waits and they share the page faults.
+        tasks = [(matrix, *each) for each in zip(blocks.rows, blocks.handles, strict=True)]
+        peak_bytes = 4 * size * blocks.block_cells
+        list(engine.map(operator.setitem, tasks, label="gathering", peak_bytes=peak_bytes))
     return layout.unfold(matrix, layout.row_shape)
 
 
@@ -158,7 +172,8 @@ def blocks_of_numpy(
     engine: Engine, values: np.ndarray, layout: Layout, dtype: np.dtype, fold: Fold
 ) -> RowBlocks:
     """Slices of an array in memory. ``fold`` is the layout's fold or view."""
-    edges = _whole_row_edges(layout, engine.plan.block_bytes // dtype.itemsize)
+    height, _ = block_heights(engine.plan, layout.matrix_shape, dtype)
+    edges = _whole_row_edges(layout, height * layout.matrix_shape[1])
     # Workers read a large array from scratch, so that it stays out of the scheduler.
     shelf = engine.shelf(values.nbytes) if engine.client else Shelf()
     rows, handles = [], []
