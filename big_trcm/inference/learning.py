@@ -179,7 +179,8 @@ def _whitened_sketch(scores: np.ndarray, seed: int) -> np.ndarray:
     """So few random directions that whitening them leaves the rows' correlations alone."""
     n_rows, width = scores.shape
     mixing = np.random.default_rng(seed).standard_normal((width, min(width, max(n_rows // 25, 8))))
-    return np.linalg.qr(scores @ mixing)[0]
+    signs = np.copysign(1, np.vecdot(scores.T**2, scores.T))  # Rounding decides an axis's own sign.
+    return np.linalg.qr(scores @ (signs[:, None] * mixing))[0]
 
 
 def _best_shrinkage(levels: np.ndarray, df: int, n_rows: float) -> tuple[np.ndarray, np.ndarray]:
