@@ -157,12 +157,12 @@ def _side_by_side(graph: nx.Graph) -> dict[int, np.ndarray]:
     """Each component in a square of its own, in rows. Laid out together, some would cross."""
     components = sorted(nx.connected_components(graph), key=len, reverse=True)
     sides = np.array([len(each) for each in components]) ** 0.6
-    width, places = 1.3 * np.linalg.norm(sides), {}
-    left, top, bottom = 0.0, 0.0, 0.0
+    places: dict[int, np.ndarray] = {}
+    width, left, top, bottom = 1.3 * np.linalg.norm(sides), 0.0, 0.0, 0.0
     for component, side in zip(components, sides, strict=True):
         if left + side > width:
             left, top = 0.0, bottom
-        square = {"scale": 0.36 * side, "center": (left + side / 2, top - side / 2)}
+        square = {"scale": side / 2 - 0.3, "center": (left + side / 2, top - side / 2)}
         places |= nx.spring_layout(graph.subgraph(component), method="energy", seed=0, **square)
         left, bottom = left + side, min(bottom, top - side)
     return places

@@ -27,7 +27,7 @@ _MOST_DRAWN = 200
 def of_sparse_path(path: SparsePath) -> Picture:
     """The first predictors to enter are drawn, and the largest at the end are named."""
     table = path.to_frame()
-    title = _title(path.method, "first", min(table.shape[1], _MOST_DRAWN), len(path.predictors))
+    title = _title(path.method, "earliest", min(table.shape[1], _MOST_DRAWN), len(path.predictors))
     # Straight between the knots, and so curved on a log scale.
     knots = path.gamma[::-1]
     positive = knots[knots > 0]
@@ -50,8 +50,8 @@ def of_ridge_path(path: RidgePath) -> Picture:
 
 
 def _title(method: str, which: str, n_drawn: int, n_predictors: int) -> str:
-    some = f"the {which} {n_drawn:,} of " if n_drawn < n_predictors else ""
-    return f"The {method} path of {some}{n_predictors:,} predictors"
+    some = f"{which} {n_drawn:,} of " if n_drawn < n_predictors else ""
+    return f"The {method} path: {some}{n_predictors:,} predictors"
 
 
 def _largest_first(table: pd.DataFrame) -> pd.DataFrame:
