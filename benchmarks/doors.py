@@ -4,9 +4,9 @@ python benchmarks/doors.py [--only svd tucker] [--sizes small] [--doors numpy th
 
 A door's cell has the seconds of a warm call and, in brackets, the best peer's time over ours, so
 above 1 is ahead. Each peer gets its fastest setting that is as accurate, and its better BLAS thread
-count; given a store, it is charged one bare read first. "≥" marks a peer that was stopped, and "†"
-one that is less accurate at every setting. For ratings and images, the first door is the data in
-memory and the last two are files. Columns with slashes have a figure for each door. The limit is
+count; given a store, it is charged the fastest bare read. "≥" marks a peer that was stopped, and
+"†" one that is less accurate at every setting. For ratings and images, the first door is the data
+in memory and the last two are files. Columns with slashes have a figure for each door. The limit is
 one bare read or, if longer, the least arithmetic at the rate of BLAS. "Cold" is the import and the
 first call in a new process, on threads, with the compiled kernels on disk.
 """
@@ -18,6 +18,7 @@ import itertools
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import dask
@@ -64,7 +65,10 @@ def measure(
     for door in doors:
         with Client(local) if door == CLUSTER else contextlib.nullcontext() as client:
             visits[door] = visit(problem, problem.doors[door], client, clock, warm=bool(visits))
-    return visits
+    # These doors lead to the same store, and a peer may read it by the fastest way.
+    stored = [door for door in doors if problem.doors[door].charged]
+    read = min((visits[door].read_seconds for door in stored), default=0.0)
+    return visits | {door: replace(visits[door], read_seconds=read) for door in stored}
 
 
 def report(
@@ -123,7 +127,7 @@ def main() -> None:
     found = {package: find_r(package, [*options.rscript, "Rscript"]) for package in wanted}
     rscripts = {package: program for package, program in found.items() if program}
     clock = Clock(
-        time.process_time if options.cpu else time.perf_counter, 0 if options.toy else 0.25
+        time.process_time if options.cpu else time.perf_counter, 0 if options.toy else 0.4
     )
     # Some rows stop early on purpose, and every row shows its error.
     warnings.simplefilter("ignore", bt.ConvergenceWarning)
@@ -134,9 +138,9 @@ def main() -> None:
         if options.cpu:
             stack.enter_context(dask.config.set(num_workers=1))
             stack.enter_context(threadpool_limits(1))
-        elif CLUSTER in options.doors and names:
+        rate = blas_rate(200 if options.toy else 2500)
+        if CLUSTER in options.doors and names:
             local = stack.enter_context(workers(processes=not options.toy))
-        rate = blas_rate(200 if options.toy else 1500)
         table(
             f"Seconds, and the lead over the best peer. float32 BLAS: {rate / 1e9:.0f} GFLOP/s",
             *("job", "input, chunks", "numpy", "xarray", "Zarr, threads", "Zarr, cluster", "error"),

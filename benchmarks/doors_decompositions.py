@@ -1,5 +1,6 @@
 """The rows of `doors.py` for decompositions, completion and covariances."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import completion
@@ -11,8 +12,11 @@ import sparse_covariance as covariance_peers
 import svd as svd_peers
 import tensorly
 import tucker as tucker_peers
-from doors_problems import Peer, Problem, Setup, Timed, ladder, of_array, single
+from doors_problems import MEMORY, Peer, Problem, Setup, Timed, ladder, of_array, single
+from sklearn.cluster import KMeans
 from sklearn.utils.extmath import randomized_svd
+
+_RTOLS = (1e-2, 3e-3, 1e-3, 1e-4)
 
 
 def _decaying(shape: tuple[int, int]) -> np.ndarray:
@@ -103,7 +107,7 @@ def _completion(function: str, setup: Setup, truth: np.ndarray, chunking: str) -
         arguments=(rank,),
         answer=np.asarray,
         error=lambda filled: completion.rmse(filled, truth, x),
-        peers=[ladder("iterated SVD", iterated, "rtol", (1e-2, 3e-3, 1e-3, 1e-4))],
+        peers=[ladder("iterated SVD", iterated, "rtol", _RTOLS)],
         operations=8 * x.size * rank,
     )
 
@@ -114,12 +118,37 @@ def fraa(setup: Setup) -> Problem:
 
 
 def ifraa(setup: Setup) -> Problem:
-    """Rows in three clusters, each of rank 2."""
+    """Rows in three clusters, each of rank 2. We search for their number; the peer has none."""
     rng = np.random.default_rng(3)
     n_rows, n_columns = setup.pick((60, 30), (700, 90), (8000, 200))
     scores = rng.normal(size=(n_rows, 6)) * (np.arange(6) // 2 == rng.integers(3, size=(n_rows, 1)))
     truth = scores @ rng.normal(size=(6, n_columns)) + 0.3 * rng.normal(size=(n_rows, n_columns))
     return _completion("ifraa", setup, truth, "shards")
+
+
+def ifraa_given(setup: Setup) -> Problem:
+    """Three clusters that lie apart, each of rank 6. Their number is given, also to a peer."""
+    rng = np.random.default_rng(3)
+    n_rows, n_columns = setup.pick((120, 30), (700, 90), (8000, 200))
+    scores = rng.normal(size=(n_rows, 18)) + 5 * (np.arange(18) % 6 == 0)
+    scores *= np.arange(18) // 6 == rng.integers(3, size=(n_rows, 1))
+    truth = scores @ rng.normal(size=(18, n_columns)) + 0.3 * rng.normal(size=(n_rows, n_columns))
+    problem = _completion("ifraa", setup, truth, "tiles")
+    x = problem.doors[MEMORY].source
+    iterated = partial(completion.iterated, completion.truncated_svd)
+
+    def clustered(rtol: float) -> np.ndarray:
+        filled = iterated(x, 6)
+        labels = KMeans(3, random_state=0).fit_predict(filled)
+        for label in range(3):
+            filled[labels == label] = iterated(x[labels == label], 6, rtol)
+        return filled
+
+    peers = [
+        ladder("iterated SVD", partial(iterated, x, 18), "rtol", _RTOLS),
+        ladder("iterated SVD in k-means clusters", clustered, "rtol", _RTOLS),
+    ]
+    return replace(problem, arguments=(6, 3), peers=peers)
 
 
 def sparse_covariance(setup: Setup) -> Problem:
@@ -177,4 +206,4 @@ def graphical_lasso(setup: Setup) -> Problem:
     )
 
 
-JOBS = [svd, sparse_covariance, graphical_lasso, tucker, cur, fraa, ifraa]
+JOBS = [svd, sparse_covariance, graphical_lasso, tucker, cur, fraa, ifraa, ifraa_given]

@@ -8,6 +8,7 @@ import array_normal
 import imputers
 import matrices
 import numpy as np
+import pandas as pd
 import scipy.stats
 import xarray as xr
 from doors_problems import MEMORY, XARRAY, Door, Peer, Problem, Setup, Timed, of_array, single
@@ -15,6 +16,7 @@ from fields import Field
 from row_tests_designs import r_peers
 from sweeps import sweeps
 
+import big_trcm as bt
 from big_trcm.conditioning.likelihood import log_likelihood
 
 
@@ -160,6 +162,31 @@ def eta(setup: Setup) -> Problem:
     return Problem("eta", f"{size:,} × {size:,}", doors, (np.arange(size) % 2,))
 
 
+def event_design(setup: Setup) -> Problem:
+    n_volumes, n_kinds = setup.pick((40, 2), (200, 4), (2400, 12))
+    rng, seconds = np.random.default_rng(3), 2.0 * np.arange(n_volumes)
+    onsets = np.sort(rng.uniform(0, seconds[-1], n_volumes // 4))
+    kinds = [f"kind_{number % n_kinds:02}" for number in range(len(onsets))]
+    events = pd.DataFrame({"onset": onsets, "duration": 3.0, "trial_type": kinds})
+    along = {"run": ("time", np.ones(n_volumes, int)), "seconds": ("time", seconds)}
+    like = xr.DataArray(np.zeros((2, n_volumes)), along, ("voxel", "time"))
+
+    def by_nilearn() -> Peer:
+        from nilearn.glm.first_level import make_first_level_design_matrix
+
+        yield "nilearn", partial(make_first_level_design_matrix, seconds, events, "spm", None)
+
+    title = f"{len(events):,} events, {n_volumes:,} volumes"
+    doors = {XARRAY: Door(like)}
+    return Problem("event_design", title, doors, (events,), keyword="like", peers=[by_nilearn()])
+
+
+def plan(setup: Setup) -> Problem:
+    """It reads only metadata."""
+    x = _field(setup.pick((60, 12), (1200, 50), (9000, 100)))
+    return Problem("plan", **of_array(setup, x, "tiles"), arguments=(bt.impute,), keyword="x")
+
+
 JOBS = [
     impute,
     fit_trcm,
@@ -171,4 +198,6 @@ JOBS = [
     identity_test,
     q_values,
     eta,
+    event_design,
+    plan,
 ]

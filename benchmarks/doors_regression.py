@@ -79,8 +79,7 @@ def ridge_path(setup: Setup) -> Problem:
         return model.alpha_, model.coef_
 
     def chosen(path: object) -> tuple[float, np.ndarray]:
-        step = np.argmin(path.cv["deviance"])
-        return path.gamma[step], np.asarray(path.coef[step])
+        return path.select("cv"), path.coefficients("cv").to_numpy()
 
     def error(fit: tuple[float, np.ndarray]) -> float:
         """The gradient at the chosen penalty."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import inspect
 import re
 import runpy
 import site
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import big_trcm as bt
 from tests.samples import hide, smooth_field
 
 ROOT = Path(__file__).parent.parent
@@ -76,6 +78,9 @@ def test_benchmark_prints_a_table(script, output_of):
         pytest.importorskip("scipy", "1.15", "Its peer takes a seed only since SciPy 1.15.")
     printed = output_of(script, "--toy")
     assert re.search(r"\| --- .*\n\| .*\d", printed)
+    if script.stem == "doors":
+        functions = {name for name in bt.__all__ if inspect.isfunction(getattr(bt, name))}
+        assert functions <= set(re.findall(r"^\| (\w+) \|", printed, re.MULTILINE))
     if script.stem == "sparse_covariance":  # Each route finds the very edges that numpy does.
         ours = [line for line in printed.splitlines() if line.startswith("| sparse_covariance")]
         assert [line.split("|")[5].strip() for line in ours] == ["0"] * 4
