@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -138,18 +138,22 @@ def _open_member(
         array = Loader(group).lazy_dataarray(*saved)
         return array if missing_value is None else array.where(array != missing_value)
 
-    # Consolidated metadata goes stale when a store is edited, so look at the arrays themselves.
-    live = zarr.open_group(group.store, path=group.path, mode="r", use_consolidated=False)
-    member = live.get(variable) if isinstance(variable, str) else None
-    if isinstance(member, zarr.Group):
+    live = group
+    if group.metadata.consolidated_metadata is not None:  # It goes stale when a store is edited.
+        live = zarr.open_group(group.store, path=group.path, mode="r", use_consolidated=False)
+    find: Callable[[str], Any] = live.get
+    member = find(variable) if isinstance(variable, str) else None
+    if isinstance(member, zarr.Group) or (member is not None and "/" in str(variable)):
         return _open_zarr(member.store, member.path, None, missing_value)
     if member is None:
-        name = choose_variable(_list_variables(group, live), variable, describe(group))
-        member = live[str(name)]
-    elif "/" in str(variable):
-        return _open_zarr(member.store, member.path, None, missing_value)
+        # A web server need not list its files; there, consolidated metadata is all we have.
+        listed = group if describe(group).startswith("http") else live
+        arrays = _list_arrays(listed)
+        name = str(choose_variable(_variables(group, arrays), variable, describe(group)))
+        # Each look-up is a request, which a fresh list spares.
+        member, find = (arrays[name], arrays.get) if listed is live else (live[name], find)
     assert isinstance(member, zarr.Array)
-    related = [live.get(str(name)) for name in _coordinate_names(lazy_variable(member))]
+    related = [find(str(name)) for name in _coordinate_names(lazy_variable(member))]
     ours = record["arrays"] if record else ()
     variables = {
         each.basename: lazy_variable(each, verify=each.basename in ours)
@@ -159,15 +163,15 @@ def _open_member(
     return _assemble(variables, member.basename, missing_value)
 
 
-def _list_variables(group: zarr.Group, live: zarr.Group) -> dict[str, xr.Variable]:
-    # A web server need not list its files; there, consolidated metadata is all we have.
-    listed = group if describe(group).startswith("http") else live
+def _list_arrays(group: zarr.Group) -> dict[str, zarr.Array]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Object at .* is not recognized")  # a README, say
-        variables = {name: lazy_variable(array) for name, array in listed.arrays()}
-    for name in str(group.attrs.get("coordinates", "")).split():
-        variables.pop(name, None)
-    return variables
+        return dict(group.arrays())
+
+
+def _variables(group: zarr.Group, arrays: Mapping[str, zarr.Array]) -> dict[str, xr.Variable]:
+    coordinates = str(group.attrs.get("coordinates", "")).split()
+    return {name: lazy_variable(each) for name, each in arrays.items() if name not in coordinates}
 
 
 def _open_netcdf(
