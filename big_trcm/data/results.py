@@ -130,9 +130,10 @@ def load_result(
         If it is unfinished, or a chunk is lost or corrupt.
     """
     location = locations.resolve(location)
+    where = locations.shown(location)
     if not locations.holds_zarr(location, storage_options):
         raise FileNotFoundError(
-            f"There is no Zarr store at {location}. Give the location that was passed to `save`."
+            f"There is no Zarr store at {where}. Give the location that was passed to `save`."
         )
     group = zarr.open(locations.open_store(location, storage_options), mode="r")
     if isinstance(group, zarr.Group):
@@ -140,7 +141,7 @@ def load_result(
         if content.get("type") == "dataclass":
             return Loader(group, types).load(content)
     raise ValueError(
-        f"{location} holds arrays, not a saved result. Open it with `big_trcm.open_array`."
+        f"{where} holds arrays, not a saved result. Open it with `big_trcm.open_array`."
     )
 
 

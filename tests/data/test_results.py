@@ -189,3 +189,9 @@ def test_errors(tmp_path, field):
     (tmp_path / "b/first/c/0").unlink()
     with pytest.raises(DamagedStoreError, match="missing"):
         load_result(tmp_path / "b", [Pair])
+
+
+def test_a_password_in_a_url_stays_out_of_messages():
+    with pytest.raises(FileNotFoundError, match=r"memory://ann:\.\.\.@store/x") as refusal:
+        load_result("memory://ann:hunter2@store/x", [])
+    assert "hunter2" not in str(refusal.value)

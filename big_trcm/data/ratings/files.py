@@ -47,6 +47,11 @@ class File:
     storage_options: StorageOptions = field(default=None, repr=False)
 
     @property
+    def shown(self) -> str:
+        """The location for a message, which must not give away a password."""
+        return locations.shown(self.location)
+
+    @property
     def is_parquet(self) -> bool:
         return bool(re.search(f"{_PARQUET}$", self.location, re.IGNORECASE))
 
@@ -69,7 +74,7 @@ class File:
                 yield pa.transcoding_input_stream(pa.PythonFile(stream, "r"), codec, "utf-8")
             except UnicodeError as error:
                 raise ValueError(
-                    f"{self.location} is not {codec} text ({error}). Pass its encoding, "
+                    f"{self.shown} is not {codec} text ({error}). Pass its encoding, "
                     "as in encoding='cp1252', or save it as CSV in UTF-8."
                 ) from None
 
@@ -95,14 +100,14 @@ class File:
             raise
         except _DAMAGE as error:
             raise OSError(
-                f"Cannot read {self.location}, which is damaged or not what its name says: {error}"
+                f"Cannot read {self.shown}, which is damaged or not what its name says: {error}"
             ) from error
 
     def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         names = [name for name in archive.namelist() if _is_visible(name) and name[-1] != "/"]
         chosen = names if len(names) == 1 else _choose(names)
         if len(chosen) != 1:
-            raise ValueError(f"{self.location} holds {len(names)} files. Unpack it first.")
+            raise ValueError(f"{self.shown} holds {len(names)} files. Unpack it first.")
         return archive.open(chosen[0])
 
     def _codec(self, stream: IO[bytes]) -> str:
@@ -152,7 +157,7 @@ def _absolute(path: Location) -> str:
 
 def describe(files: Sequence[File]) -> str:
     more = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-    return locations.shown(files[0].location) + more
+    return files[0].shown + more
 
 
 def grouped(items: Sequence[T], sizes: Sequence[int], most: int) -> list[list[T]]:

@@ -45,7 +45,7 @@ class Block:
                 line += ends.decode(before.decode("latin-1")).count("\n")
             # A carriage return that is still pending ends a line, unless the block has its rest.
             line += ends.decode("", True).count("\n") and not self.data.startswith(b"\n")
-        return ValueError(f"{self.file.location}, line {line + 1}: {problem}.")
+        return ValueError(f"{self.file.shown}, line {line + 1}: {problem}.")
 
 
 def parse(blocks: list[Block], spelling: Spelling) -> Iterator[Batch]:

@@ -129,8 +129,8 @@ def _stored(location: str, storage_options: StorageOptions) -> Ratings | None:
         return Ratings.open(location, storage_options)
     if locations.holds_zarr(location, storage_options):
         raise ValueError(
-            f"The Zarr store {location} holds no ratings. Open it with `big_trcm.open_array` or "
-            "`big_trcm.load`."
+            f"The Zarr store {locations.shown(location)} holds no ratings. Open it with "
+            "`big_trcm.open_array` or `big_trcm.load`."
         )
     return None
 

@@ -46,7 +46,7 @@ def parquet_source(files: Sequence[File], columns: Columns, spelling: Spelling) 
     for file in files:
         with file.open_parquet() as reader:
             header = reader.schema_arrow.names
-            wanted = {role: header[k] for role, k in columns.find(header, file.location).items()}
+            wanted = {role: header[k] for role, k in columns.find(header, file.shown).items()}
             headers.append(wanted)
             first = 0
             for group in range(reader.num_row_groups):
@@ -135,7 +135,7 @@ def _parquet_batches(
                     yield _batch(series, spelling)
                 except CellError as error:
                     k, problem = error.args
-                    raise ValueError(f"{file.location}, row {first + k + 1}: {problem}.") from None
+                    raise ValueError(f"{file.shown}, row {first + k + 1}: {problem}.") from None
                 first += part.num_rows
 
 

@@ -74,7 +74,7 @@ def _dialect(file: File, options: TextOptions) -> Dialect | None:
             head += more
         if stream.read(1):
             head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1 or None]
-        return sniff(head + b"\n", options.columns, options.separator, file.location)
+        return sniff(head + b"\n", options.columns, options.separator, file.shown)
 
 
 def _batches(spans: list[_Span], options: TextOptions, size: int) -> Iterator[Batch]:

@@ -1,6 +1,7 @@
 import gc
 
 import dask.dataframe as dd
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -175,3 +176,11 @@ def test_small_ratings_need_no_scratch_and_large_ones_free_it(table, tmp_path, m
     np.testing.assert_array_equal(handle.load().values, small.to_frame().value)
     del handle
     assert not list(tmp_path.iterdir())
+
+
+def test_a_token_in_a_url_stays_out_of_messages():
+    with fsspec.open(url := "memory://store/ratings.csv?token=hunter2", "w") as file:
+        file.write("user,film,rating\n1,1,4\n1,2,good\n")
+    with pytest.raises(ValueError, match=r"ratings.csv\?\.\.\., line 3") as refusal:
+        bt.read_ratings(url)
+    assert "hunter2" not in str(refusal.value)
