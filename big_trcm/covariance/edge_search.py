@@ -21,13 +21,14 @@ from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.engine.pairs import Band, Workspace, cut_into_bands, map_pairs, select_rows
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.rebanding import fixed_bands
+from big_trcm.linalg.sums import add_each
 
 # A task's peak memory for each pair of lines, if all have gaps and all are edges, and for each
 # cell of a tile of the data.
 PAIR_BYTES = 120
 _CELL_BYTES = 80
 # The products of the tallest panels still fit in cache. At a power of two, transposing is slow.
-_TALLEST, _SHORTEST = 2000, 16
+_TALLEST, _SHORTEST = 1500, 16
 # The driver's peak for each edge, while the CSR array is built.
 EDGE_BYTES = 80
 _SAMPLE_LINES = 512
@@ -302,7 +303,7 @@ class EdgeSearch:
             )
             tasks.append((first, second, self.rule.correlation))
         sums = self.engine.reduce(
-            shared_sums, tasks, _add, label="comparing lines", peak_bytes=self.peak_bytes
+            shared_sums, tasks, add_each, label="comparing lines", peak_bytes=self.peak_bytes
         )
         return edges_from_sums(sums, left, right, Workspace(), self.rule)
 
@@ -316,7 +317,3 @@ def _shelve_edges(
 ) -> Kept | None:
     edges = find_edges(left, right, workspace, rule)
     return shelf.put(edges) if len(edges) else None
-
-
-def _add(first: list[np.ndarray], second: list[np.ndarray]) -> list[np.ndarray]:
-    return list(map(np.add, first, second))

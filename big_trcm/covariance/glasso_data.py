@@ -13,7 +13,7 @@ from big_trcm.covariance.glasso_fitting import solver_bytes
 from big_trcm.covariance.glasso_solution import Solution, Stopping, joined, joined_paths
 from big_trcm.covariance.maxdet import LocalFit, factor_rows
 from big_trcm.covariance.maxdet_search import find_families
-from big_trcm.covariance.pairwise import Panel, from_sums, shared_sums
+from big_trcm.covariance.pairwise import Panel, Sums, from_sums, shared_sums
 from big_trcm.covariance.sparse import check_range, choose_min_periods
 from big_trcm.covariance.standardizing import (
     about_zero,
@@ -26,6 +26,7 @@ from big_trcm.engine.blocks import split_rows
 from big_trcm.engine.handles import Deferred
 from big_trcm.engine.pairs import Band, select_rows
 from big_trcm.engine.passes import Engine
+from big_trcm.linalg.sums import add_each
 
 T = TypeVar("T")
 
@@ -166,7 +167,7 @@ def _between(left: Panel, right: Panel, rule: Rule) -> np.ndarray:
 
 
 def _covariances(
-    sums: list[np.ndarray], row_scale: np.ndarray, column_scale: np.ndarray, rule: Rule
+    sums: Sums, row_scale: np.ndarray, column_scale: np.ndarray, rule: Rule
 ) -> np.ndarray:
     return from_sums(sums, rule.n_observations, rule.min_periods) * np.outer(
         row_scale, column_scale
@@ -178,20 +179,19 @@ def _solve(
 ) -> list[Solution]:
     cuts = np.cumsum([len(group) for group in batch])[:-1]
     places = np.split(places_in(panel, np.concatenate(batch)), cuts)
-    totals: list[list[np.ndarray]] = [[] for _ in batch]
+    totals: dict[int, Sums] = {}
     for tile in panel.band:
-        for within, total in zip(places, totals, strict=True):
+        for k, within in enumerate(places):
             moments = panel.moments[within]
             band = replace(panel.band, rows=within, tiles=[tile[within]])
             has_gaps = bool((moments["count"] < rule.n_observations).any())
             part = Panel(band, moments, panel.scale[within], panel.floor, has_gaps)
             sums = shared_sums(part, part, rule.correlation)
-            total[:] = map(np.add, total, sums) if total else sums
+            totals[k] = add_each(totals[k], sums) if k in totals else sums
     paths = []
-    for within, total in zip(places, totals, strict=True):
+    for k, within in enumerate(places):
         scale = panel.scale[within]
-        matrix = _covariances(total, scale, scale, rule)
-        total.clear()
+        matrix = _covariances(totals.pop(k), scale, scale, rule)
         np.fill_diagonal(matrix, scale**2)
         paths.append(solve_path(matrix, np.arange(len(matrix)), alphas, stopping))
     return joined_paths(paths, batch)

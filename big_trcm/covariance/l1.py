@@ -48,7 +48,6 @@ def l1_from_blocks(
     *,
     transpose: bool = False,
     max_exact: int = 2000,
-    shrink: bool = False,
     seed: int = 0,
     rtol: float = 1e-6,
     max_iter: int = 1000,
@@ -60,15 +59,14 @@ def l1_from_blocks(
     approximation.
 
     The lasso leaves correlated whatever has less variance than α, which in a smooth field is
-    most of what sets neighbors apart. So unless it is to ``shrink`` as the lasso does, the
-    approximation uses α as a threshold, and as a ridge that fades as the samples come to
-    outnumber the neighbors.
+    most of what sets neighbors apart. So the approximation uses α as a threshold, and as a ridge
+    that fades as the samples come to outnumber the neighbors.
     """
     size = blocks.shape[transpose]
     moments = StreamedMoments.of_centred(
         engine, as_bands(engine, blocks, transpose=transpose), size
     )
-    share = None if shrink else min(N_NEIGHBORS / len(moments.columns), 1) ** 2
+    share = min(N_NEIGHBORS / len(moments.columns), 1) ** 2
     settings = Settings(Stopping(rtol, max_iter), max_exact, seed, share)
     (fit,) = fit_path(moments, [float(alpha)], settings)
     operator = as_operator(

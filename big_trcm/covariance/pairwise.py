@@ -10,6 +10,8 @@ from big_trcm.covariance.standardizing import paired_products, standardize
 from big_trcm.engine.pairs import Band, Workspace
 from big_trcm.linalg.compiled import compiled
 
+Sums = tuple[np.ndarray, ...]
+
 _STRIP = 256
 
 
@@ -61,7 +63,7 @@ def exact_products(left: Panel, right: Panel, pairs: tuple[np.ndarray, np.ndarra
     return total
 
 
-def shared_sums(left: Panel, right: Panel, correlation: bool) -> list[np.ndarray]:
+def shared_sums(left: Panel, right: Panel, correlation: bool) -> Sums:
     """Sums of the scores in float64: Σxy, and with gaps Σ1, Σx, Σy and for correlations Σx², Σy².
 
     Each runs over the observations that a pair shares. Those of separate tiles add up.
@@ -82,10 +84,10 @@ def shared_sums(left: Panel, right: Panel, correlation: bool) -> list[np.ndarray
             if total
             else sums
         )
-    return total
+    return tuple(total)
 
 
-def from_sums(sums: list[np.ndarray], n_observations: int, min_periods: int) -> np.ndarray:
+def from_sums(sums: Sums, n_observations: int, min_periods: int) -> np.ndarray:
     """The covariances or correlations of the scores. Those that are not defined are zero."""
     if len(sums) == 1:
         return sums[0] / (n_observations - 1)

@@ -11,6 +11,7 @@ import numpy as np
 from big_trcm.covariance.components import connect, flattened
 from big_trcm.covariance.pairwise import (
     Panel,
+    Sums,
     exact_products,
     from_sums,
     rough_products,
@@ -68,7 +69,7 @@ def find_edges(left: Panel, right: Panel, workspace: Workspace, rule: Rule) -> n
 
 
 def edges_from_sums(
-    sums: list[np.ndarray], left: Panel, right: Panel, workspace: Workspace, rule: Rule
+    sums: Sums, left: Panel, right: Panel, workspace: Workspace, rule: Rule
 ) -> np.ndarray:
     """As `find_edges`, given the panels' `shared_sums`."""
     tile = from_sums(sums, rule.n_observations, rule.min_periods)

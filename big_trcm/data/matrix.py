@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def matrix_layout(x: Labelled, dim: Dim = None) -> Layout:
         columns = [1] if ndim == 2 else [_time_axis(x)]
     else:
         names = dim if isinstance(dim, list | tuple) else [dim]
-        columns = sorted({_axis(x, name) for name in names})
+        columns = sorted({axis_number(x.dims, name, "dim") for name in names})
     if not 0 < len(columns) < ndim:
         raise ValueError(f"dim={dim!r} must name some of the axes {x.dims}, but not all of them.")
     rows = tuple(axis for axis in range(ndim) if axis not in columns)
@@ -38,12 +38,16 @@ def tall_layout(given: Layout) -> tuple[Layout, slice]:
     )
 
 
-def _axis(x: Labelled, name: Hashable) -> int:
-    if name in x.dims:
-        return x.dims.index(name)
-    if isinstance(name, Integral) and -len(x.dims) <= int(name) < len(x.dims):
-        return int(name) % len(x.dims)
-    raise ValueError(f"dim={name!r} is not an axis of the data; its axes are {x.dims}.")
+def axis_number(dims: Sequence[Hashable], axis: Any, argument: str) -> int:
+    """The position of an axis that the user gave, by name or by number, as ``argument``."""
+    if isinstance(axis, Hashable) and axis in dims:
+        return dims.index(axis)
+    if isinstance(axis, Integral) and -len(dims) <= int(axis) < len(dims):
+        return int(axis) % len(dims)
+    raise ValueError(
+        f"{argument} names {axis!r}, which is not an axis of the data. Give one of {tuple(dims)}, "
+        f"or a number from 0 to {len(dims) - 1}."
+    )
 
 
 def _time_axis(x: Labelled) -> int:

@@ -11,6 +11,7 @@ from big_trcm.decomposition.multilinear import energy
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.passes import Engine
 from big_trcm.linalg.subspaces import leading_eigenpairs, orthonormalize
+from big_trcm.linalg.sums import add_each
 
 RTOL = 1e-5
 SPARE_VECTORS = 5
@@ -110,11 +111,7 @@ def complete(
 def _sum(engine: Engine, blocks: RowBlocks, kernel: Any, *shared: Any) -> tuple[Any, ...]:
     tasks = [(handle, *shared) for handle in blocks.handles]
     peak_bytes = STEP_COPIES * blocks.block_cells * blocks.dtype.itemsize
-    return engine.reduce(kernel, tasks, _add, label="completing", peak_bytes=peak_bytes)
-
-
-def _add(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(a + b for a, b in zip(left, right, strict=True))
+    return engine.reduce(kernel, tasks, add_each, label="completing", peak_bytes=peak_bytes)
 
 
 def _fill(block: np.ndarray, fit: Fit) -> np.ndarray:

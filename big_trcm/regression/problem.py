@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from big_trcm.decomposition.svd_labels import open_matrix, positions
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper
+from big_trcm.linalg.checking import is_count
 from big_trcm.regression.families import Family
 
 _LARGEST_RESPONSE = 1e80
@@ -64,7 +64,7 @@ class Problem:
             return []
         n = len(self.y)
         if np.ndim(cv) == 0:
-            if not (isinstance(cv, Integral) and 2 <= int(cv) <= n):
+            if not (is_count(cv, n) and cv > 1):
                 raise ValueError(
                     f"cv={cv!r} must be a number of folds from 2 to {n}, or each sample's fold."
                 )

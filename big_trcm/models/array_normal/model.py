@@ -13,12 +13,12 @@ from big_trcm.conditioning import drawing, likelihood, sphering
 from big_trcm.conditioning.ace import ConditionalMean, conditional_mean
 from big_trcm.data.inputs import Labelled, as_labelled
 from big_trcm.data.labelled import coordinates_of
+from big_trcm.data.matrix import axis_number
 from big_trcm.data.results import Plottable, Result
 from big_trcm.linalg.checking import is_count
 from big_trcm.linalg.operators import Covariance, Identity, times
 from big_trcm.models.array_normal.covariates import joined, with_intercept
 from big_trcm.models.array_normal.means import mapped
-from big_trcm.models.array_normal.request import axis_number
 
 _LONGEST_TABLE = 10_000
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import pandas as pd
 
 from big_trcm.data.inputs import Labelled
+from big_trcm.data.matrix import axis_number
 from big_trcm.linalg.checking import is_count, is_positive
 from big_trcm.models.array_normal.covariates import Design, joined
 from big_trcm.models.likelihood.structures import POWERS, Structure
@@ -77,17 +77,6 @@ class Request:
         axes = range(len(self.shape))
         first = max(axes, key=lambda axis: self.shape[axis] * (4 if cheap[axis] else 1))
         return (first, *(axis for axis in axes if axis != first))
-
-
-def axis_number(dims: Sequence[Hashable], axis: Any, argument: str) -> int:
-    if isinstance(axis, Hashable) and axis in dims:
-        return dims.index(axis)
-    if isinstance(axis, Integral) and -len(dims) <= int(axis) < len(dims):
-        return int(axis) % len(dims)
-    raise ValueError(
-        f"{argument} names {axis!r}, which is not an axis of the data. Give one of {tuple(dims)}, "
-        f"or a number from 0 to {len(dims) - 1}."
-    )
 
 
 def _by_axis(dims: Sequence[Hashable], given: Any, argument: str) -> dict[int, Any] | None:
