@@ -132,6 +132,8 @@ def measure(name: str, sources: dict[str, Path], toy: Path, on_cluster: bool) ->
         for size, source in sources.items():
             function, x, options = job.arguments(source)
             plans = [bt.plan(function, x, **options, **known) for known in (job.known, {})]
+            idle_level()  # The allocator gives back what the last run has freed.
+            of_workers(client, idle_level)
             before = highest_level(), of_workers(client, highest_level)
             with watched(client, options["scratch"], every=0.02) as usage:
                 n_passes = job(source)

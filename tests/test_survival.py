@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,16 +156,18 @@ def test_no_room_for_the_output_harms_nothing(name, finished, monkeypatch):
     assert contents(root) == before
 
 
-# Tucker reads its input again, rather than keep a copy.
-USERS_OF_SCRATCH = [name for name in JOBS if name != "tucker"]
+def input_for_scratch(finished, name):
+    """Tucker keeps a copy only of data with gaps."""
+    return finished / ("impute" if name == "tucker" else name) / "in.zarr"
 
 
-@pytest.mark.parametrize("name", USERS_OF_SCRATCH)
+@pytest.mark.parametrize("name", JOBS)
 def test_no_room_in_scratch_harms_nothing(name, finished, tmp_path):
     root, before = finished / name, contents(finished / name)
+    source = input_for_scratch(finished, name)
     output = {"out": root / "out.zarr", "overwrite": True} if name in WRITERS else {}
     with pytest.raises(OSError, match="Pass scratch= a larger disk"):
-        run_with_small_files(JOBS[name], root / "in.zarr", 2000, scratch=tmp_path, **output)
+        run_with_small_files(JOBS[name], source, 2000, scratch=tmp_path, **output)
     assert contents(root) == before
     assert not list(tmp_path.iterdir())
 
@@ -212,7 +215,7 @@ def test_read_only_scratch_is_refused(name, finished, bucket, s3_server):
         JOBS[name].run(finished / name / "in.zarr", scratch=f"{bucket}/scratch")
 
 
-@pytest.mark.parametrize("name", USERS_OF_SCRATCH)
+@pytest.mark.parametrize("name", JOBS)
 @pytest.mark.parametrize("on_s3", [False, True])
 def test_ctrl_c_leaves_no_scratch(name, on_s3, finished, bucket, tmp_path, monkeypatch):
     scratch, put, count = bucket if on_s3 else tmp_path, ScratchDirectory.put, itertools.count()
@@ -220,13 +223,14 @@ def test_ctrl_c_leaves_no_scratch(name, on_s3, finished, bucket, tmp_path, monke
     def put_and_interrupt(directory, values):
         kept = put(directory, values)
         if next(count) == 1:
+            time.sleep(0.05)  # Python's pool loses sight of a thread that it is just starting.
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return kept
 
     monkeypatch.setattr(ScratchDirectory, "put", put_and_interrupt)
     # The traceback keeps the job's arrays alive, as it would in a notebook.
     with pytest.raises(KeyboardInterrupt) as _traceback:
-        JOBS[name].run(finished / name / "in.zarr", scratch=scratch)
+        JOBS[name].run(input_for_scratch(finished, name), scratch=scratch)
     assert not contents(scratch)
 
 
@@ -296,7 +300,7 @@ def test_a_damaged_output_is_no_input(name, finished):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", USERS_OF_SCRATCH)
+@pytest.mark.parametrize("name", JOBS)
 def test_damaged_scratch_is_an_error(name, damage, finished, tmp_path, monkeypatch):
     put, victims = ScratchDirectory.put, []
 
@@ -308,5 +312,5 @@ def test_damaged_scratch_is_an_error(name, damage, finished, tmp_path, monkeypat
 
     monkeypatch.setattr(ScratchDirectory, "put", put_and_damage)
     with pytest.raises(bt.DamagedStoreError, match="scratch file"):
-        JOBS[name].run(finished / name / "in.zarr", scratch=tmp_path)
+        JOBS[name].run(input_for_scratch(finished, name), scratch=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -53,7 +53,8 @@ def _book_sample(costs: Costs, blocks: Cut, small: bool) -> int:
     # A block yields no more than its own rows, so the lowest level of the tree holds less.
     summand_bytes = (min(blocks.band_bytes, nbytes) + 2 * nbytes) / 3
     sizes = {"summand_bytes": summand_bytes, "used_bytes": 3 * blocks.band_bytes + nbytes}
-    costs.run("sampling rows", peak_bytes, blocks.n_bands, **sizes)
+    passes = costs.either(1, 1 + (count < blocks.shape[0]))  # Many constant rows cost another.
+    costs.run("sampling rows", peak_bytes, blocks.n_bands, passes=passes, **sizes)
     costs.hold(nbytes, "a sample of the rows")
     costs.borrow(2 * nbytes, "a sample of the rows")
     return count

@@ -2,6 +2,7 @@
 
 from big_trcm.data.costs import book_survey
 from big_trcm.data.labelled import Labelled
+from big_trcm.data.matrix import tall_layout
 from big_trcm.engine.block_costs import Cut, book_blocks, book_regroup, book_sample
 from big_trcm.engine.costs import Costs
 from big_trcm.engine.layout import Layout
@@ -30,7 +31,7 @@ def fit_costs(
     """Returns how the data is cut when the fit ends, and what was fitted if those are patches."""
     request.check_rank(layout.matrix_shape)
     request.depths(x, layout)
-    if request.needs_likelihood or request.names == ["l2", "l2"]:
+    if request.needs_likelihood or request.is_l2_on_both_sides:
         return _book_penalized(costs, x, layout), None
     (transposed, narrowed), *others = request.orientations(layout.matrix_shape)
     for turned, other in others if costs.at_worst else ():
@@ -45,8 +46,7 @@ def _book_penalized(costs: Costs, x: Labelled, layout: Layout) -> Cut:
         "the data decides how large the factors and solves of 'l1', of 'l2' on both sides and of "
         "the named methods are"
     )
-    tall = layout if layout.matrix_shape[0] >= layout.matrix_shape[1] else layout.transposed
-    blocks = book_blocks(costs, x.values, tall, x.dtype)
+    blocks = book_blocks(costs, x.values, tall_layout(layout)[0], x.dtype)
     book_survey(costs, blocks)
     return book_regroup(costs, blocks, blocks)
 

@@ -69,7 +69,7 @@ def test_a_store_that_goes_out_of_sight_is_not_read_as_fill_values(tmp_path):
 
 def _write_slowly(shelf, folder, number):
     (folder / f"started-{number}").touch()
-    time.sleep(0.5)
+    time.sleep(0.3)
     shelf.put(np.ones(3))
     (folder / f"ended-{number}").touch()
 
@@ -82,7 +82,8 @@ def test_ctrl_c_waits_for_running_tasks_and_leaves_no_scratch(on_s3, scheduler, 
         return len(list(tmp_path.glob(f"{prefix}-*")))
 
     def interrupt():
-        while not count("started"):
+        # Python's pool loses sight of a thread that it is just starting, so let it get going.
+        while not 0 < count("ended") < count("started"):
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

@@ -11,12 +11,12 @@ from big_trcm.engine.costs import Costs
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.memory import MemoryBudgetError, MemoryPlan
 from big_trcm.models.array_normal.request import Request
+from big_trcm.models.factors import INDEPENDENT
 from big_trcm.models.likelihood.structures import LONGEST_DENSE
 
 _LONGEST_FULL = 8192
 _DENSE_COPIES = 8
 _MEAN_COPIES = 4
-_INDEPENDENT = ("identity", "diagonal")
 
 
 def array_normal_costs(costs: Costs, x: Labelled, request: Request, sampling: bool) -> None:
@@ -33,7 +33,7 @@ def array_normal_costs(costs: Costs, x: Labelled, request: Request, sampling: bo
     if not costs.at_worst:
         return
 
-    dense = [n for n, name in zip(x.shape, request.names, strict=True) if name not in _INDEPENDENT]
+    dense = [n for n, name in zip(x.shape, request.names, strict=True) if name not in INDEPENDENT]
     long = [n for n, name in zip(x.shape, request.names, strict=True) if name != "full"]
     if sampling or any(n > LONGEST_DENSE for n in set(dense) & set(long)):
         costs.unbounded = "the sampler, and a structure on a long axis, have no estimate"
@@ -42,7 +42,7 @@ def array_normal_costs(costs: Costs, x: Labelled, request: Request, sampling: bo
     squares, means = sum(n**2 for n in dense), _mean_cells(request)
     costs.hold(8 * (2 * _DENSE_COPIES * squares + _MEAN_COPIES * means), "the covariances")
     costs.hold(160 * sum(x.shape) + 64 * blocks.shape[1], "the means")
-    if request.names[order[0]] not in _INDEPENDENT:
+    if request.names[order[0]] not in INDEPENDENT:
         for _ in range(3):  # The data whitened along the first axis, and cut the other way.
             costs.shelf(8 * math.prod(x.shape), certain=False)
     largest = 8 * max(dense, default=0) ** 2
