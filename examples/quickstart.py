@@ -4,6 +4,7 @@ With no path, it hides a fifth of the bundled winds, to compare the fill with th
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,11 @@ def main() -> None:
 
     panels = {}
     if args.store:
-        gappy = bt.open_array(args.store, args.variable)
+        try:
+            gappy = bt.open_array(args.store, args.variable)
+            bt.plan(bt.impute, gappy, dim=args.dim)  # Checks the call before a cluster starts.
+        except (OSError, ValueError) as error:
+            parser.error(re.sub(r"\b(variable|dim)=", r"--\1=", str(error)))
     else:
         truth = panels["truth"] = bt.open_array(Path(__file__).parent / "winds.zarr")
         hidden = np.random.default_rng(1).random(truth.shape) < 0.2

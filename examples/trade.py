@@ -1,12 +1,10 @@
 """Hoff's analysis of yearly changes in log trade: exporter × importer × commodity × year.
 
-python examples/trade.py [comtrade.npz]
-
 The file holds the array as `X`, and the labels of each axis under its name. Without one, the
 example runs on generated data. No nation trades with itself, so those cells are gaps.
 """
 
-import sys
+import argparse
 
 import numpy as np
 import xarray as xr
@@ -23,12 +21,12 @@ MODELS = {
 }
 
 
-def read(path):
+def read(path: str) -> xr.DataArray:
     with np.load(path) as file:
         return xr.DataArray(file["X"], {axis: file[axis] for axis in AXES}, AXES)
 
 
-def generate():
+def generate() -> xr.DataArray:
     """Neighbors along each axis move together."""
     values = np.random.default_rng(0).normal(size=(8, 8, 4, 10))
     for axis in range(4):
@@ -39,8 +37,15 @@ def generate():
     return xr.DataArray(values, dict(zip(AXES, labels, strict=True)), AXES)
 
 
-def main():
-    y = read(sys.argv[1]) if len(sys.argv) > 1 else generate()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", nargs="?", help=f"an .npz file with X, {', '.join(AXES)}")
+    path = parser.parse_args().path
+    try:
+        y = read(path) if path else generate()
+    except (OSError, KeyError, ValueError) as error:
+        parser.error(str(error))
+
     print(f"{'model':<14}{'log likelihood':>16}{'covariance parameters':>23}{'BIC':>10}")
     for name, correlated in MODELS.items():
         structures = ["full" if axis in correlated else "identity" for axis in AXES]

@@ -66,6 +66,9 @@ def test_climate_finds_time_in_the_rows_of_stations(run):
     [
         (["climate.py", "two.zarr"], "--variable 'u'"),
         (["climate.py", "two.zarr", "--variable", "u"], "Say with --time"),
+        (["quickstart.py", "two.zarr"], "--variable='u'"),
+        (["quickstart.py", "two.zarr", "--variable", "u", "--dim", "c"], "--dim"),
+        (["trade.py", "absent.npz"], "No such file"),
         (["ratings.py", "mine.csv"], "Pass --row=, --column=, --value="),
     ],
 )
