@@ -145,7 +145,8 @@ def cur(
     given = matrix_layout(data, dim)
     _check_counts((n_rows, n_columns), given.matrix_shape, "")
     layout, turn = tall_layout(given)
-    counts, error, n_iter = (n_rows, n_columns)[turn], 0.0, 0
+    counts = (n_rows, n_columns) if layout == given else (n_columns, n_rows)
+    error, n_iter = 0.0, 0
 
     with (
         Engine(memory, scratch, progress) as engine,

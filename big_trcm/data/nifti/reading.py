@@ -124,7 +124,8 @@ def read_nifti(
     dtype = np.result_type(*{working_dtype(file.dtype) for file in files})
     with Engine(memory, scratch, progress) as engine:
         _check_room(engine, template.size * dtype.itemsize, output)
-        series = read_series(engine, files, kept, grid.file_positions(voxels), dtype)
+        positions = grid.file_positions(voxels)
+        series = read_series(engine, files, kept, positions, dtype, to_store=output is not None)
         return _deliver(engine, as_labelled(template), replace(series, bases=bases), output)
 
 

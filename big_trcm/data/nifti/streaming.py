@@ -66,6 +66,7 @@ def read_series(
     kept: np.ndarray,
     positions: np.ndarray,
     dtype: np.dtype,
+    to_store: bool,
 ) -> VoxelSeries:
     """Decode each file once, keeping ``positions`` of each volume that ``kept`` flags."""
     shape = (len(positions), int(kept.sum()))
@@ -73,8 +74,9 @@ def read_series(
     width = max(1, min(shape[1], tile_bytes(engine) // column_bytes))
     if shape[1] > _MOST_TILES * width:
         engine.check_scratch(2 * nbytes)
-    # Scratch even where memory would do, so that memory does not grow with the study.
-    shelf = Shelf() if nbytes <= tile_bytes(engine) else engine.scratch_shelf(nbytes)
+    # On the way to a store, memory must not grow with the study.
+    in_memory = nbytes <= tile_bytes(engine) or (not to_store and engine.fits(2 * nbytes))
+    shelf = Shelf() if in_memory else engine.scratch_shelf(nbytes)
     groups = _grouped(_stretches(files, kept, width), width)
     # Only decoding proves a gzip file whole, so doubtful ones go first and fail early.
     doubts = [any(stretch.file.looks_truncated() for stretch in group) for group in groups]
