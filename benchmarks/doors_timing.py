@@ -47,11 +47,12 @@ class Clock:
         return answer if isinstance(answer, Timed) else Timed(self.now() - start, answer)
 
     def best(self, call: Callable[[], Any]) -> float:
+        """A call that meets fresh memory can take several times as long, so most are made twice."""
         end = time.perf_counter() + self.spent
-        seconds = self.once(call).seconds
-        while time.perf_counter() < end:
-            seconds = min(seconds, self.once(call).seconds)
-        return seconds
+        times = [self.once(call).seconds]
+        while time.perf_counter() < end or (len(times) == 1 and times[0] < 2.5 * self.spent):
+            times.append(self.once(call).seconds)
+        return min(times)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from big_trcm.data.resuming import resuming
 from big_trcm.engine.costs import admit
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.linalg.stopping import check_stopping, warn_unconverged
 from big_trcm.storage.locations import Location
@@ -150,6 +151,7 @@ def graphical_lasso(
     with (
         Engine(memory, scratch, progress) as engine,
         resuming(engine, "graphical_lasso", given, call),
+        serial_blas(),  # numpy's threads and SciPy's would spin against each other.
     ):
         n_alphas = 0 if criterion else len(alphas or ())
         admit(engine, graphical_lasso_costs, given, layout, n_alphas, settings.max_exact)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from big_trcm.data.matrix import Dim
 from big_trcm.engine.costs import admit
 from big_trcm.engine.passes import Engine
+from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.checking import check_seed, is_count
 from big_trcm.regression.columns import Convention
 from big_trcm.regression.costs import sparse_path_costs
@@ -94,7 +95,8 @@ def lars_path(
     convention = Convention(center=True, scale=bool(scale), linear=True)
     course = _course(problem, convention, method == "lasso", max_iter, max_variables)
     folds = problem.folds(cv, seed)
-    with Engine(memory, scratch, progress) as engine:
+    # The follower's matrices are too small to share out.
+    with Engine(memory, scratch, progress) as engine, serial_blas():
         admit(engine, sparse_path_costs, problem, 1 + len(folds))
         return fit_sparse_path(engine, problem, course, method, lambda _: gamma_min or 0.0, folds)
 
@@ -169,7 +171,7 @@ def dglars_path(
             return float(gamma_min)
         return 0.0 if linear or n_predictors < n_samples - 1 else min(0.05, first / 50)
 
-    with Engine(memory, scratch, progress) as engine:
+    with Engine(memory, scratch, progress) as engine, serial_blas():
         admit(engine, sparse_path_costs, problem, 1 + len(folds))
         return fit_sparse_path(engine, problem, course, method, last_gamma, folds)
 

@@ -11,7 +11,6 @@ import pandas as pd
 import scipy.sparse
 
 from big_trcm.engine.passes import Engine
-from big_trcm.engine.threads import serial_blas
 from big_trcm.linalg.stopping import ConvergenceWarning
 from big_trcm.regression.curve import Curve
 from big_trcm.regression.endings import Ending
@@ -111,7 +110,7 @@ def fit_sparse_path(
     shrinkage = [(len(trace.y) / n) ** power for trace in (main, *folds)]
     trace_paths(problem.source(engine), [main, *folds], shrinkage, gamma_min, problem.refuse_gap)
 
-    with serial_blas(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         curve, cv = Curve.of(main), None
         deviance = family.deviances(y, _linear_predictor(curve, curve.beta, main.values_used()))
         deviance = np.maximum(deviance.sum(axis=1), 0)

@@ -13,7 +13,6 @@ from scipy.linalg import norm
 
 from big_trcm.engine.memory import MemoryBudgetError
 from big_trcm.engine.sweeps import Sweeper
-from big_trcm.engine.threads import serial_blas
 from big_trcm.regression.columns import Columns
 from big_trcm.regression.endings import Ending
 from big_trcm.regression.equations import null_fit
@@ -191,8 +190,7 @@ def trace_paths(
     if findings.unusable is not None:
         refuse(findings.unusable)
     sees_all = all(len(found.numbers) == n_predictors for found in findings.candidates)
-    # The follower's matrices are too small to share out. It rejects steps that overflow.
-    with serial_blas(), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):  # The follower rejects steps that overflow.
         first, *_ = map(Trace.begin, traces, findings.candidates)
         last = gamma_min(first)
         for trace, factor in zip(traces, shrinkage, strict=True):
