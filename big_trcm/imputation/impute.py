@@ -61,8 +61,8 @@ class Imputation(Filled):
     draws: Any = None
 
     def __repr__(self) -> str:
-        empty = {"rows": len(self.empty_rows), "columns": len(self.empty_columns)}
-        left = " and ".join(f"{count:,} empty {side}" for side, count in empty.items() if count)
+        empty = {"row": len(self.empty_rows), "column": len(self.empty_columns)}
+        left = " and ".join(f"{n:,} empty {side}{'s' * (n > 1)}" for side, n in empty.items() if n)
         return self._summary(
             shape_text(self.filled.shape),
             f"{self.n_filled:,} cells filled",

@@ -110,7 +110,7 @@ def test_empty_lines_stay_nan_and_are_reported():
     done = bt.impute(frame)
     assert (list(done.empty_rows), list(done.empty_columns)) == (["gene7"], ["c"])
     assert done.filled.isna().sum().sum() == 300 + 12 - 1
-    assert "1 rows and 1 columns with no data" in repr(done)
+    assert "1 empty row and 1 empty column left NaN" in repr(done)
     pd.testing.assert_frame_equal(done.model.impute(frame).filled, done.filled, atol=0.01)
 
 
