@@ -32,12 +32,16 @@ def ratings_costs(
     (n_long, n_short), n_tiles = map(len, plan.counts), len(plan.tile_edges) - 1
     n_bands, n_features = len(plan.band_edges) - 1, N_COUNT_FEATURES + n_footprints
     moments, sums = (4 * n_short * width(rank + 2) for width in (moments_width, sums_width))
+    cutting = CUTTING_BYTES * int(np.max(ratings.partition_sizes))
+    # The threads that decoded the ratings keep much of what they freed, and the sweeps use others.
+    leftover = costs.either(0, cutting / 2) if costs.plan.on_cluster else 0
     costs.run(
         f"fitting these ratings at rank={rank}",
         peak_bytes,
         n_bands,
         passes=N_PASSES + costs.either(1, max_iter),
         summand_bytes=sums,
+        used_bytes=peak_bytes + leftover,
     )
     costs.hold(_LINE_BYTES * (n_long + n_short) + _TILE_BYTES * n_tiles, "the counts")
 
@@ -50,7 +54,6 @@ def ratings_costs(
         costs.hold(2 * history, "who rated what")
     else:
         costs.shelf(history, in_scratch=True)
-    cutting = CUTTING_BYTES * int(np.max(ratings.partition_sizes))
     costs.run("sorting ratings", cutting, len(ratings.partitions), passes=2)
     costs.shelf(4 * n_long * n_features)
     costs.shelf(moments)
