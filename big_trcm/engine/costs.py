@@ -24,6 +24,8 @@ T = TypeVar("T")
 _PROCESS_BYTES, _THREAD_BYTES = 8 * 2**20, 6 * 2**20
 # An array that is sent exists pickled too, on both sides and in the scheduler.
 _COPIES_IN_TRANSIT = 3
+# What a client's connection keeps of its buffers, and a scheduler's if that shares the process.
+_CLIENT_BYTES = 32 * 2**20
 # Scratch also holds checksums and directories.
 _STORED_SIZE, _FILE_BYTES = 1.01, 2**16
 
@@ -73,7 +75,8 @@ class Costs:
     def driver_bytes(self) -> int:
         """Threads do not reuse what the main one has freed, so their peaks add up."""
         if self.plan.on_cluster:
-            return self._driver + self._driver_tasks + self._in_transit + _overhead(1)
+            fixed = _overhead(1) + _CLIENT_BYTES
+            return self._driver + self._driver_tasks + self._in_transit + fixed
         return self._driver + max(self._tasks, self._driver_tasks) + _overhead(self.plan.threads)
 
     @property
@@ -145,10 +148,13 @@ class Costs:
             running = int(running * used_bytes / max(peak_bytes, 1))
         if plan.on_cluster:
             sent = _COPIES_IN_TRANSIT * WAVES_ALIVE * operand_bytes
-            self._tasks = max(self._tasks, int(running + results / plan.workers + sums + sent))
+            # What the driver keeps between passes goes out with the tasks.
+            kept = self.either(0, _COPIES_IN_TRANSIT * self.cached)
+            share = (results + kept) / plan.workers
+            self._tasks = max(self._tasks, int(running + share + sums + sent))
             sums = (1 + _waiting_sums(-(-n_tasks // wave))) * summand_bytes
             received = self.either(1, _COPIES_IN_TRANSIT) * results
-            self._in_transit = max(self._in_transit, int(received + sums + sent))
+            self._in_transit = max(self._in_transit, int(received + sums + sent + kept))
         else:
             self._tasks = max(self._tasks, int(running + results + sums))
 

@@ -87,6 +87,7 @@ def _book_patchwise(
         request.peak_bytes(size, width, costs.missing),
         patches.n_bands,
         passes=costs.either(1, 3 + steps * max_iter),
+        result_bytes=factors / patches.n_bands if costs.plan.on_cluster else 0,
         summand_bytes=8 * dense,
         operand_bytes=16 * dense,
     )
