@@ -1,3 +1,4 @@
+import signal
 import socket
 from uuid import uuid4
 
@@ -14,6 +15,12 @@ from tests import s3
 def every_task_travels(monkeypatch):
     """Test data is small, and the driver would otherwise keep most of its tasks from a cluster."""
     monkeypatch.setattr(passes, "_LARGEST_ON_DRIVER", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with the signal ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +58,8 @@ def worker_processes():
         "distributed.worker.profile.enabled": False,
         "distributed.admin.tick.interval": "1s",
         "distributed.admin.system-monitor.interval": "5s",
+        # This long after a worker's death, the cluster retires it if it happens to be dead again.
+        "distributed.deploy.lost-worker-timeout": "1d",
     }
     with (
         dask.config.set(quiet),
