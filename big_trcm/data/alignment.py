@@ -42,6 +42,51 @@ def aligned_term(term: Any, x: Labelled, name: str) -> Any:
     return np.expand_dims(values.transpose(np.argsort(axes)), absent)
 
 
+def line_weights(weights: Any, x: Labelled, axes: tuple[int, ...], name: str) -> np.ndarray | None:
+    """One weight for each line along ``axes``. Labelled weights are matched by label."""
+    if weights is None:
+        return None
+    dims, shape = [x.dims[axis] for axis in axes], tuple(x.shape[axis] for axis in axes)
+    if isinstance(weights, xr.DataArray) and x.kind == "DataFrame" and weights.indexes:
+        weights = weights.to_pandas() if weights.ndim == 1 else weights
+    if isinstance(weights, pd.Series) and x.kind != "array":
+        weights = weights.iloc[positions(weights.index, x.labels(axes), name)]
+    if isinstance(weights, xr.DataArray) and x.kind == "DataArray":
+        if not set(weights.dims) <= set(dims):
+            raise ValueError(
+                f"{name} has the axes {weights.dims}, but may only have {tuple(dims)}."
+            )
+        for dim in weights.indexes.keys() & weights.dims & x.coords.keys():
+            wanted = x.indexes[x.dims.index(dim)]
+            weights = weights.isel({dim: positions(weights.indexes[dim], wanted, name)})
+        weights = weights.variable.set_dims(dims)
+    values = np.asarray(weights, float)
+    if values.shape != (np.prod(shape),):
+        try:
+            values = np.broadcast_to(values, shape).ravel()
+        except ValueError:
+            raise ValueError(
+                f"{name} has shape {values.shape}, but the lines that it weights have shape "
+                f"{shape}. Give one weight for each, or an array that broadcasts to that."
+            ) from None
+    # The cosine of 90 degrees is slightly negative in float32.
+    if not (np.isfinite(values).all() and values.min() > -1e-6 * values.max() and values.max() > 0):
+        raise ValueError(f"{name} must be finite, not negative, and not all zero.")
+    return np.maximum(values, 0)
+
+
+def positions(given: pd.Index, wanted: pd.Index, name: str) -> np.ndarray:
+    """Where each wanted label lies among the given ones."""
+    if given.equals(wanted):
+        return np.arange(len(wanted))
+    if not given.is_unique:
+        raise ValueError(f"{name} repeats the label {given[given.duplicated()][0]!r}; drop one.")
+    found = given.get_indexer(wanted)
+    if (found < 0).any():
+        raise ValueError(f"{name} lacks the label {wanted[found.argmin()]!r}; add it.")
+    return found
+
+
 def _series_axis(index: pd.Index, x: Labelled) -> int:
     on_rows, on_columns = (set(index) == set(labels) for labels in x.indexes)
     return 0 if on_rows and not on_columns else 1

@@ -28,7 +28,7 @@ from big_trcm.data.opening import open_array
 from big_trcm.engine.sparse import dense_blocks, plain_block, plain_blocks
 from big_trcm.storage.locations import resolve
 
-__all__ = ["Labelled", "as_labelled"]
+__all__ = ["Labelled", "as_labelled", "open_matrix"]
 
 _NOT_REAL = {
     "c": ("complex numbers", "Pass the real and imaginary parts, or the magnitude, instead."),
@@ -92,6 +92,18 @@ def as_labelled(x: Any, *, variable: Hashable | None = None) -> Labelled:
     values = _checked_values(x)
     indexes = tuple(pd.RangeIndex(length) for length in values.shape)
     return Labelled(values, default_dims(values.ndim), indexes, sources=sources_of(values))
+
+
+def open_matrix(x: Any, variable: Hashable | None) -> tuple[Labelled, Any]:
+    """The labels, and the values to sweep. A sparse matrix without NaN stays sparse."""
+    if scipy.sparse.issparse(x) and x.ndim == 2:
+        x = scipy.sparse.csr_array(x)
+        if not np.isnan(x.data).any():
+            return as_labelled(
+                np.broadcast_to(np.zeros((), x.dtype), x.shape), variable=variable
+            ), x
+    data = as_labelled(x, variable=variable)
+    return data, data.values
 
 
 def _from_dataarray(array: xr.DataArray) -> Labelled:

@@ -10,18 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
+from big_trcm.data.alignment import line_weights
+from big_trcm.data.inputs import open_matrix
 from big_trcm.data.labelled import Labelled
 from big_trcm.data.matrix import Dim, matrix_layout, tall_layout
 from big_trcm.data.resuming import resuming
 from big_trcm.decomposition.svd_costs import svd_costs
 from big_trcm.decomposition.svd_gaps import complete_for_svd
-from big_trcm.decomposition.svd_labels import (
-    deliver_factor,
-    label_factor,
-    line_weights,
-    move_components,
-    open_matrix,
-)
+from big_trcm.decomposition.svd_labels import deliver_factor, label_factor, move_components
 from big_trcm.decomposition.svd_result import SVD
 from big_trcm.decomposition.svd_solving import Solver, triplets
 from big_trcm.decomposition.svd_standardizing import Lines, Side, Standardized, standardize

@@ -1,75 +1,16 @@
-"""Labels on the way into and out of an SVD: weights, factors and reconstructions."""
+"""The factors of a decomposition, handed back with the kind and labels of the input."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 import xarray as xr
 from xarray.indexes import PandasIndex
 
-from big_trcm.data.inputs import Labelled, as_labelled
+from big_trcm.data.inputs import Labelled
 from big_trcm.engine.blocks import RowBlocks
 from big_trcm.engine.layout import Layout, to_lazy, to_numpy
 from big_trcm.engine.passes import Engine
-
-
-def open_matrix(x: Any, variable: Hashable | None) -> tuple[Labelled, Any]:
-    """The labels, and the values to sweep. A sparse matrix without NaN stays sparse."""
-    if scipy.sparse.issparse(x) and x.ndim == 2:
-        x = scipy.sparse.csr_array(x)
-        if not np.isnan(x.data).any():
-            return as_labelled(
-                np.broadcast_to(np.zeros((), x.dtype), x.shape), variable=variable
-            ), x
-    data = as_labelled(x, variable=variable)
-    return data, data.values
-
-
-def line_weights(weights: Any, x: Labelled, axes: tuple[int, ...], name: str) -> np.ndarray | None:
-    """One weight for each line along ``axes``. Labelled weights are matched by label."""
-    if weights is None:
-        return None
-    dims, shape = [x.dims[axis] for axis in axes], tuple(x.shape[axis] for axis in axes)
-    if isinstance(weights, xr.DataArray) and x.kind == "DataFrame" and weights.indexes:
-        weights = weights.to_pandas() if weights.ndim == 1 else weights
-    if isinstance(weights, pd.Series) and x.kind != "array":
-        weights = weights.iloc[positions(weights.index, x.labels(axes), name)]
-    if isinstance(weights, xr.DataArray) and x.kind == "DataArray":
-        if not set(weights.dims) <= set(dims):
-            raise ValueError(
-                f"{name} has the axes {weights.dims}, but may only have {tuple(dims)}."
-            )
-        for dim in weights.indexes.keys() & weights.dims & x.coords.keys():
-            wanted = x.indexes[x.dims.index(dim)]
-            weights = weights.isel({dim: positions(weights.indexes[dim], wanted, name)})
-        weights = weights.variable.set_dims(dims)
-    values = np.asarray(weights, float)
-    if values.shape != (np.prod(shape),):
-        try:
-            values = np.broadcast_to(values, shape).ravel()
-        except ValueError:
-            raise ValueError(
-                f"{name} has shape {values.shape}, but the lines that it weights have shape "
-                f"{shape}. Give one weight for each, or an array that broadcasts to that."
-            ) from None
-    # The cosine of 90 degrees is slightly negative in float32.
-    if not (np.isfinite(values).all() and values.min() > -1e-6 * values.max() and values.max() > 0):
-        raise ValueError(f"{name} must be finite, not negative, and not all zero.")
-    return np.maximum(values, 0)
-
-
-def positions(given: pd.Index, wanted: pd.Index, name: str) -> np.ndarray:
-    """Where each wanted label lies among the given ones."""
-    if given.equals(wanted):
-        return np.arange(len(wanted))
-    if not given.is_unique:
-        raise ValueError(f"{name} repeats the label {given[given.duplicated()][0]!r}; drop one.")
-    found = given.get_indexer(wanted)
-    if (found < 0).any():
-        raise ValueError(f"{name} lacks the label {wanted[found.argmin()]!r}; add it.")
-    return found
 
 
 def deliver_factor(engine: Engine, x: Labelled, axes: tuple[int, ...], blocks: RowBlocks) -> Any:

@@ -7,20 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from big_trcm.data.inputs import Labelled, as_labelled
+from big_trcm.data.alignment import line_weights, positions
+from big_trcm.data.inputs import Labelled, as_labelled, open_matrix
 from big_trcm.data.results import Result, shape_text
 from big_trcm.decomposition.fraa_regression import regress
-from big_trcm.decomposition.svd_labels import (
-    deliver_factor,
-    label_factor,
-    line_weights,
-    move_components,
-    open_matrix,
-    positions,
-)
+from big_trcm.decomposition.svd_labels import deliver_factor, label_factor, move_components
 from big_trcm.decomposition.svd_matrix import Band, times
 from big_trcm.decomposition.svd_standardizing import Lines, Side, reciprocal, standardize
 from big_trcm.engine.blocks import RowBlocks
@@ -110,17 +103,14 @@ class SVD(Result):
         left = _restore(u.values[..., :rank] * self.s[:rank], self.rows, mean_at=0)
         right = _restore(v.values[..., :rank], self.columns, mean_at=1)
         product = lazy_product(left, right) if self.lazy else np.tensordot(left, right, (-1, -1))
-        values = product.transpose(np.argsort(self.axes).tolist())
-        if u.kind == "DataFrame":
-            indexes = [(u, v)[self.axes.index(axis)].indexes[0] for axis in (0, 1)]
-            return pd.DataFrame(values, *indexes)
-        if self.template is None:
-            return values
-        dims = [(u.dims[:-1] + v.dims[:-1])[at] for at in np.argsort(self.axes)]
-        coords = u.coords.merge(v.coords).drop_vars(u.dims[-1:]).coords
-        array = xr.DataArray(values, coords, dims, attrs=self.template.attrs)
-        array.name = self.template.name
-        return array
+        order = np.argsort(self.axes).tolist()
+        indexes = tuple((u.indexes[:-1] + v.indexes[:-1])[at] for at in order)
+        dims = tuple((u.dims[:-1] + v.dims[:-1])[at] for at in order)
+        whole = Labelled(product.transpose(order), dims, indexes, kind=u.kind)
+        if (header := self.template) is not None:
+            coords = u.coords.merge(v.coords).drop_vars(u.dims[-1:]).coords
+            whole = replace(whole, coords=coords, name=header.name, attrs=header.attrs)
+        return whole.wrap(whole.values)
 
     def transform(
         self,

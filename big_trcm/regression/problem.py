@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from big_trcm.data.inputs import Labelled
+from big_trcm.data.alignment import positions
+from big_trcm.data.inputs import Labelled, open_matrix
 from big_trcm.data.matrix import Dim, matrix_layout
-from big_trcm.decomposition.svd_labels import open_matrix, positions
 from big_trcm.engine.layout import Layout
 from big_trcm.engine.passes import Engine
 from big_trcm.engine.sweeps import Sweeper

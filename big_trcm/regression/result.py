@@ -12,9 +12,9 @@ import pandas as pd
 import scipy.sparse
 import xarray as xr
 
-from big_trcm.data.inputs import Labelled
+from big_trcm.data.alignment import positions
+from big_trcm.data.inputs import Labelled, open_matrix
 from big_trcm.data.results import Result
-from big_trcm.decomposition.svd_labels import open_matrix, positions
 from big_trcm.engine.layout import Layout
 from big_trcm.regression.families import family_named
 from big_trcm.regression.problem import has_labels
