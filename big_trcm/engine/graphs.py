@@ -55,9 +55,9 @@ def build(
     layer: dict[Any, Any] = {}
     upstream: list[Any] = []
 
-    def add(function: Callable[..., Any], *inputs: Any) -> Any:
+    def add(function: Callable[..., Any], *inputs: Any, anywhere: bool = False) -> Any:
         key = (name, len(layer))
-        layer[key] = Task(key, function, *map(TaskRef, inputs))
+        layer[key] = Task(key, function, *map(TaskRef, inputs), _data_producer=anywhere)
         return key
 
     def key_of(value: Any) -> Any:
@@ -75,7 +75,10 @@ def build(
     for task in tasks:
         keys = [key_of(value) for value in task]
         own = {i: value for i, value in enumerate(task) if keys[i] is None}
-        outputs.append(add(_Call(kernel, own, slots), *(key for key in keys if key is not None)))
+        inputs = [key for key in keys if key is not None]
+        # The scheduler would otherwise use only the few workers that hold a shared argument.
+        anywhere = not any(isinstance(value, Delayed) for value in task)
+        outputs.append(add(_Call(kernel, own, slots), *inputs, anywhere=anywhere))
     if combine is not None:
         outputs = [tree(outputs, functools.partial(add, functools.partial(fold, combine)))]
     graph = HighLevelGraph.from_collections(name, layer, upstream)

@@ -25,6 +25,14 @@ def test_tasks_run_on_the_workers_of_an_active_cluster(cluster):
     assert set(Engine().on_driver().map(os.getpid, [()] * 4, **SMALL)) == {os.getpid()}
 
 
+def test_a_few_tasks_that_share_an_argument_use_every_worker(cluster):
+    def process(_shared):
+        return os.getpid()
+
+    pids = Engine().map(process, [(np.ones(3),)] * 2, **SMALL)
+    assert len(set(pids)) == 2
+
+
 def test_a_lone_small_task_stays_on_the_driver(cluster, monkeypatch):
     monkeypatch.undo()
     assert list(Engine().map(os.getpid, [()], **SMALL)) == [os.getpid()]
