@@ -25,7 +25,7 @@ _PROCESS_BYTES, _THREAD_BYTES = 8 * 2**20, 6 * 2**20
 # An array that is sent exists pickled too, on both sides and in the scheduler.
 _COPIES_IN_TRANSIT = 3
 # What a client's connection keeps of its buffers, and a scheduler's if that shares the process.
-_CLIENT_BYTES = 32 * 2**20
+_CLIENT_BYTES = 48 * 2**20
 # Scratch also holds checksums and directories.
 _STORED_SIZE, _FILE_BYTES = 1.01, 2**16
 
