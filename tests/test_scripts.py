@@ -74,8 +74,6 @@ def test_quickstart_fills_a_given_store_and_keeps_its_data(output_of, tmp_path):
 def test_benchmark_prints_a_table(script, output_of):
     if "Cmfrec" in script.read_text("utf8") and not importlib.util.find_spec("cmfrec"):
         pytest.skip("Its peer comes with the benchmark extra, and needs a compiler.")
-    if script.stem == "cur":
-        pytest.importorskip("scipy", "1.15", "Its peer takes a seed only since SciPy 1.15.")
     printed = output_of(script, "--toy")
     assert re.search(r"\| --- .*\n\| .*\d", printed)
     if script.stem == "doors":

@@ -112,7 +112,8 @@ def _factor(
     local = np.where(pairs, _continued(correlations, lags.max())[lags], identity)
     weights = np.linalg.solve((1 - _FLOOR) * local + _FLOOR * identity, identity[0])
     weights /= np.sqrt(weights[:, :1])
-    entries = (weights[present], (np.nonzero(present)[0], windows[present]))
+    # Older SciPy solves only with 32-bit indices.
+    entries = (weights[present], np.array([np.nonzero(present)[0], windows[present]], np.intc))
     return scipy.sparse.csr_array(entries, shape=(len(windows),) * 2)
 
 
