@@ -55,7 +55,7 @@ class Completion(Filled):
     converged, n_iter
         How the slowest fit ended.
     n_passes : int
-        Passes over the data, its decoded copy, or one cluster of it.
+        Passes over the data or its decoded copy.
 
     Examples
     --------

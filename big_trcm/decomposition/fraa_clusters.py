@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.cluster.vq import kmeans2, vq
 
-from big_trcm.data.survey import survey
-from big_trcm.decomposition.fraa_completion import Fit, Settings, complete
+from big_trcm.decomposition.fraa_completion import Fit, Settings, complete_each, totals_of
 from big_trcm.engine.blocks import RowBlocks, regroup, split_rows
-from big_trcm.engine.handles import Handle
 from big_trcm.engine.passes import Engine
 
 _ROWS_PER_COMPONENT = 4
@@ -45,18 +43,23 @@ def complete_clusters(
     groups = [split_rows(rows, height) for rows in members]
     grouped = regroup(engine, blocks, [rows for group in groups for rows in group])
 
-    fits = []
-    handles: list[Handle] = []
-    for rows, group in zip(members, groups, strict=True):
-        part = replace(grouped, rows=group, handles=grouped.handles[len(handles) :][: len(group)])
-        fit = overall
-        if len(members) > 1 and len(rows) >= _ROWS_PER_COMPONENT * rank:
-            found = survey(engine, part)
-            if found.column_counts[overall.live_columns].min() > rank:
-                fit = complete(engine, part, found, rank, settings)
-        fits.append(fit)
-        handles += fit.filled(part).handles
-    return Clustered(labels, fits, replace(grouped, handles=handles))
+    ends = np.cumsum([len(group) for group in groups])
+    parts = {
+        k: replace(grouped, rows=group, handles=grouped.handles[end - len(group) : end])
+        for k, (group, end) in enumerate(zip(groups, ends, strict=True))
+    }
+    fits = dict.fromkeys(parts, overall)
+    if len(parts) > 1:
+        totals = totals_of(engine, parts, overall.unit)
+        enough = {
+            k: parts[k]
+            for k, each in totals.items()
+            if each.n_rows >= _ROWS_PER_COMPONENT * rank
+            and each.counts[overall.live_columns].min() > rank
+        }
+        fits |= complete_each(engine, enough, totals, overall.unit, rank, settings)
+    handles = [handle for k, part in parts.items() for handle in fits[k].filled(part).handles]
+    return Clustered(labels, list(fits.values()), replace(grouped, handles=handles))
 
 
 def _centers(scores: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -1,7 +1,9 @@
 """The FRAA iteration: fill each row by regression on a subspace, and update the subspace."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,8 @@ SPARE_VECTORS = 5
 START_PASSES = 3
 STEP_COPIES = 6
 _PANEL_CELLS = 2**17
+# So little takes less time than sharing it out.
+_ONE_TASK_BYTES = 2**21
 # Data of exactly this rank is fitted until the residual is this share of its sum of squares.
 _EXACT = 1e-18
 # A component with less than this share of the energy is rounding error, and must fill nothing.
@@ -56,62 +60,128 @@ class Fit:
         return blocks.deferred(_fill, [self] * len(blocks.rows))
 
 
+class Totals(NamedTuple):
+    """The sum, in units, and the number of each column's observed cells; the rows that have any."""
+
+    sums: np.ndarray
+    counts: np.ndarray
+    n_rows: int
+
+
 def complete(
     engine: Engine, blocks: RowBlocks, found: Survey, rank: int, settings: Settings
 ) -> Fit:
-    """One pass an iteration, until a step gains less than ``rtol`` of the squared residual.
+    """One pass an iteration, until a step gains less than ``rtol`` of the squared residual."""
+    unit = float(np.maximum(-found.lowest, found.highest)[found.column_counts > 0].max()) or 1.0
+    totals = totals_of(engine, {0: blocks}, unit)
+    return complete_each(engine, {0: blocks}, totals, unit, rank, settings)[0]
 
-    The rank is capped one short of the shorter side, as a full rank says nothing about gaps.
-    """
-    live = found.column_counts > 0
-    n_rows, n_columns = int(np.count_nonzero(found.row_counts)), int(live.sum())
-    rank = max(1, min(rank, n_rows - 1, n_columns - 1))
-    n_observed = int(found.column_counts.sum())
-    freedom = max(n_observed - rank * (n_rows + n_columns - rank), n_observed / 10)
-    unit = float(np.maximum(-found.lowest, found.highest)[live].max()) or 1.0
 
-    def start() -> tuple[Fit, np.ndarray, np.ndarray]:
-        """The first passes find the leading vectors of the data with column means in its gaps."""
-        means = _sum(engine, blocks, _column_sums, unit)[0] / np.maximum(found.column_counts, 1)
-        rng = np.random.default_rng(settings.seed)
-        vectors = np.zeros((len(live), min(rank + SPARE_VECTORS, n_columns)))
-        vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
-        fit = Fit(vectors[:, :rank], np.zeros(rank), unit, live, n_iter=-START_PASSES)
-        return fit, vectors, means
+def totals_of(engine: Engine, parts: Mapping[int, RowBlocks], unit: float) -> dict[int, Totals]:
+    """One pass over several matrices."""
+    work = partial(_sum_each, engine, parts, _totals, dict.fromkeys(parts, (unit,)))
+    found = engine.stages.once("adding up columns", lambda: list(work().items()))
+    return {number: Totals(*each) for number, each in found}
 
-    def advance(fit: Fit, vectors: np.ndarray, means: np.ndarray) -> tuple[Fit, np.ndarray]:
-        n_iter = fit.n_iter + 1
-        image, residual = _sum(engine, blocks, _step, fit, vectors, means if n_iter < 1 else None)
-        projected = vectors.T @ image
-        squares, mix = leading_eigenpairs(projected, len(projected))
-        floor = _EXACT * squares[0] + 1e-300
-        gradient = image[:, :rank] - fit.basis @ projected[:rank, :rank]
-        gain = np.sum(gradient**2 / (np.abs(np.diag(projected)[:rank]) + 1e4 * floor))
-        change = 0.0 if residual <= floor else float(gain / residual)
 
-        vectors = np.zeros_like(vectors)
-        vectors[live] = orthonormalize(image[live] @ mix)
-        # The noise variance over each coefficient's variance: it vanishes as the fit becomes exact.
-        noise = settings.ridge * residual / freedom * n_rows + _ROUNDING * squares[0]
-        ridge = noise / (squares[:rank] + floor)
-        converged = n_iter > 0 and change <= settings.rtol
-        return Fit(vectors[:, :rank].copy(), ridge, unit, live, converged, n_iter, change), vectors
+def complete_each(
+    engine: Engine,
+    parts: Mapping[int, RowBlocks],
+    totals: Mapping[int, Totals],
+    unit: float,
+    rank: int,
+    settings: Settings,
+) -> dict[int, Fit]:
+    """Complete each of several matrices by itself, all in the same passes."""
 
     def is_done(fit: Fit) -> bool:
         return fit.converged or fit.n_iter == settings.max_iter
 
+    means = {k: totals[k].sums / np.maximum(totals[k].counts, 1) for k in parts}
     with engine.stages.stage("completing", [Fit]) as stage:
-        fit, vectors, means = stage.restore() or start()
-        while not is_done(fit):
-            fit, vectors = advance(fit, vectors, means)
-            stage.keep((fit, vectors, means), last=is_done(fit))
-    return fit
+        states = dict(
+            stage.restore() or [(k, _start(totals[k], unit, rank, settings)) for k in parts]
+        )
+        while arguments := {
+            k: (fit, vectors, means[k] if fit.n_iter < 0 else None)
+            for k, (fit, vectors) in states.items()
+            if not is_done(fit)
+        }:
+            for k, (image, residual) in _sum_each(engine, parts, _step, arguments).items():
+                fit, vectors = states[k]
+                states[k] = _advance(fit, vectors, image, residual, totals[k], settings)
+            stage.keep(list(states.items()), last=all(is_done(fit) for fit, _ in states.values()))
+    return {k: fit for k, (fit, _) in states.items()}
 
 
-def _sum(engine: Engine, blocks: RowBlocks, kernel: Any, *shared: Any) -> tuple[Any, ...]:
-    tasks = [(handle, *shared) for handle in blocks.handles]
-    peak_bytes = STEP_COPIES * blocks.block_cells * blocks.dtype.itemsize
-    return engine.reduce(kernel, tasks, add_each, label="completing", peak_bytes=peak_bytes)
+def _start(totals: Totals, unit: float, rank: int, settings: Settings) -> tuple[Fit, np.ndarray]:
+    """The first passes find the leading vectors of the data with column means in its gaps.
+
+    The rank is capped one short of the shorter side, as a full rank says nothing about gaps.
+    """
+    live = totals.counts > 0
+    n_columns, rng = int(live.sum()), np.random.default_rng(settings.seed)
+    rank = max(1, min(rank, totals.n_rows - 1, n_columns - 1))
+    vectors = np.zeros((len(live), min(rank + SPARE_VECTORS, n_columns)))
+    vectors[live] = orthonormalize(rng.standard_normal((n_columns, vectors.shape[1])))
+    return Fit(vectors[:, :rank], np.zeros(rank), unit, live, n_iter=-START_PASSES), vectors
+
+
+def _advance(
+    fit: Fit,
+    vectors: np.ndarray,
+    image: np.ndarray,
+    residual: float,
+    totals: Totals,
+    settings: Settings,
+) -> tuple[Fit, np.ndarray]:
+    rank, live, n_iter = fit.basis.shape[1], fit.live_columns, fit.n_iter + 1
+    projected = vectors.T @ image
+    squares, mix = leading_eigenpairs(projected, len(projected))
+    floor = _EXACT * squares[0] + 1e-300
+    gradient = image[:, :rank] - fit.basis @ projected[:rank, :rank]
+    gain = np.sum(gradient**2 / (np.abs(np.diag(projected)[:rank]) + 1e4 * floor))
+    change = 0.0 if residual <= floor else float(gain / residual)
+
+    vectors = np.zeros_like(vectors)
+    vectors[live] = orthonormalize(image[live] @ mix)
+    n_observed = int(totals.counts.sum())
+    freedom = max(n_observed - rank * (totals.n_rows + int(live.sum()) - rank), n_observed / 10)
+    # The noise variance over each coefficient's variance: it vanishes as the fit becomes exact.
+    noise = settings.ridge * residual / freedom * totals.n_rows + _ROUNDING * squares[0]
+    ridge = noise / (squares[:rank] + floor)
+    converged = n_iter > 0 and change <= settings.rtol
+    return Fit(vectors[:, :rank].copy(), ridge, fit.unit, live, converged, n_iter, change), vectors
+
+
+def _sum_each(
+    engine: Engine,
+    parts: Mapping[int, RowBlocks],
+    kernel: Callable[..., tuple],
+    arguments: Mapping[int, tuple],
+) -> dict[int, tuple]:
+    """For each part that has arguments, the sum of ``kernel(block, *those)`` over its blocks."""
+    keys = [k for k in arguments for _ in parts[k].handles]
+    handles = [handle for k in arguments for handle in parts[k].handles]
+    size = max(parts[k].block_cells * parts[k].dtype.itemsize for k in arguments)
+    step = len(keys) if size * len(keys) <= min(_ONE_TASK_BYTES, engine.plan.block_bytes) else 1
+    tasks = [
+        (kernel, arguments, keys[at : at + step], *handles[at : at + step])
+        for at in range(0, len(keys), step)
+    ]
+    peak_bytes = STEP_COPIES * step * size
+    return engine.reduce(_keyed, tasks, _merge, label="completing", peak_bytes=peak_bytes)
+
+
+def _keyed(
+    kernel: Callable[..., tuple], arguments: Mapping[int, tuple], keys: list[int], *blocks: Any
+) -> dict[int, tuple]:
+    found = ({k: kernel(block, *arguments[k])} for k, block in zip(keys, blocks, strict=True))
+    return reduce(_merge, found)
+
+
+def _merge(left: dict[int, tuple], right: dict[int, tuple]) -> dict[int, tuple]:
+    return left | {k: add_each(left[k], sums) if k in left else sums for k, sums in right.items()}
 
 
 def _fill(block: np.ndarray, fit: Fit) -> np.ndarray:
@@ -131,12 +201,14 @@ def _in_units(block: np.ndarray, unit: float) -> np.ndarray:
         return np.divide(block, unit, dtype=float, order="C")
 
 
-def _column_sums(block: np.ndarray, unit: float) -> tuple[np.ndarray]:
-    total = np.zeros(block.shape[1])
+def _totals(block: np.ndarray, unit: float) -> tuple[np.ndarray, np.ndarray, int]:
+    sums, counts, n_rows = np.zeros(block.shape[1]), np.full(block.shape[1], len(block)), len(block)
     for panel in _panels(block):
-        zero_gaps(rows := _in_units(panel, unit))
-        total += rows.sum(axis=0)
-    return (total,)
+        gaps = zero_gaps(rows := _in_units(panel, unit))
+        sums += rows.sum(axis=0)
+        counts -= gaps.sum(axis=0, dtype=np.int32)
+        n_rows -= int(gaps.all(axis=1).sum())
+    return sums, counts, n_rows
 
 
 def _step(
