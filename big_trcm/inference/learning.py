@@ -83,6 +83,8 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
     design, n_rows, df = ordinary.design, len(rows), ordinary.design.df
     residuals, contrasts = design.residuals(rows), rows @ design.direction
     spreads = _moderated_spreads(np.vecdot(residuals, residuals) / df, df)
+    if design.is_comparison:
+        spreads = _own_spreads(residuals, spreads, df)
     # The columns' own means are noise in a comparison, but are what a one-sample test looks for.
     constant = design.is_comparison / spreads / np.linalg.norm(1 / spreads)
     to_mean = constant / spreads / np.linalg.norm(1 / spreads)
@@ -156,6 +158,16 @@ def _learn(rows: np.ndarray, ordinary: Estimator, seed: int) -> Learned:
         1 / (1 - leverages),
         to_contrast,
     )
+
+
+def _own_spreads(residuals: np.ndarray, spreads: np.ndarray, df: int) -> np.ndarray:
+    """Without most of the noise that columns share. A row that has much of that is the best
+    witness of it, and its plain spread would take its weight away."""
+    centered = residuals - np.average(residuals, axis=0, weights=(spreads.min() / spreads) ** 2)
+    levels, vectors = _principal_axes(centered / spreads[:, None], df)
+    shares = (levels / (levels + levels.sum() / df))[: vectors.shape[1]]
+    energies = np.vecdot(centered, centered) - (centered @ vectors) ** 2 @ shares
+    return _moderated_spreads(energies / df, df)
 
 
 def _moderated_spreads(variances: np.ndarray, df: int) -> np.ndarray:
