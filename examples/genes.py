@@ -46,7 +46,7 @@ def main() -> None:
         table = bt.row_tests(expression, **test)
     except ValueError as error:
         parser.error(str(error).replace("contrast=", "--contrast"))
-    print(table.sort_values("p_value").head(10).drop(columns="flag"))
+    print(table.sort_values("p_value").head(10).drop(columns="flag").to_string())
     print(table.attrs.get("note", ""))
 
     trusting = bt.row_tests(expression, **test, null="theoretical")

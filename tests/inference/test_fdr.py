@@ -44,8 +44,10 @@ def test_permutations_approach_the_rate_over_all_relabellings(groups):
         first = list(itertools.combinations(range(8), 4))
         every = scipy.stats.ttest_ind(x[:, first], x[:, first[::-1]], axis=2)
     sizes, observed = np.abs(every.statistic), np.abs(every.statistic[:, 0])
-    share = min(1, (1 + (every.pvalue[:, 0] > 0.5).sum()) / 30)
-    rates = [(sizes >= t - 1e-9).sum(axis=0).mean() / (observed >= t).sum() for t in observed]
+    pooled = np.array([(sizes >= t - 1e-9).mean() for t in observed])
+    share = min(1, (1 + (pooled > 0.5).sum()) / 30)
+    rates = [60 * p / (observed >= t).sum() for p, t in zip(pooled, observed, strict=True)]
     expected = [share * np.min(rates, where=observed <= t, initial=np.inf) for t in observed]
+    expected = np.maximum(expected, every.pvalue[:, 0])
     table = bt.row_tests(x, groups, method="t", fdr="permutation", n_permutations=4000)
     assert_allclose(table.q_value, expected, rtol=0.05, atol=0.003)
