@@ -37,8 +37,8 @@ def p_values(method: str, case: Case, x: np.ndarray, groups: np.ndarray, limma: 
 
 
 def score(p: np.ndarray, changed: np.ndarray) -> tuple[float, float]:
-    """The false discovery proportion, and the power."""
-    found = scipy.stats.false_discovery_control(p) <= LEVEL
+    """The false discovery proportion, and the power. A constant row has no p-value."""
+    found = scipy.stats.false_discovery_control(np.nan_to_num(p, nan=1)) <= LEVEL
     true = (found & changed).sum()
     return (found.sum() - true) / max(found.sum(), 1), true / max(changed.sum(), 1)
 
