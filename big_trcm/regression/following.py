@@ -123,7 +123,8 @@ class Follower:
     def run(self, most: int, floor: float) -> list[tuple[Point, Weights]]:
         """What so many calls of `advance` would give down to ``floor``, while all is plain."""
         course, (gamma, beta, _, weights) = self._course, self._state.solution
-        most = int(min(most, course.max_iter - self._step))
+        # Each knot takes room for two vectors of samples, and the budget allows for the pool's.
+        most = int(min(most, course.max_iter - self._step, len(self._numbers) - 1))
         if not course.family.is_linear or most < 1 or self._slack.any():
             return []
         distance, event = self._next_event()

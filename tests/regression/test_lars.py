@@ -1,5 +1,7 @@
 """The paths are the right ones: against peers, and against their defining equations."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -211,3 +213,13 @@ def test_compiled_runs_reach_the_knots_that_single_steps_do(method, options, mon
     assert path.reason == stepped.reason
     np.testing.assert_allclose(path.gamma, stepped.gamma, rtol=1e-8)
     np.testing.assert_allclose(path.coef.toarray(), stepped.coef.toarray(), atol=1e-8)
+
+
+def test_a_compiled_run_on_few_long_predictors_keeps_to_the_budget():
+    x, y = simulate("gaussian", 50_000, 3)
+    bt.lars_path(x[:50], y[:50])  # Loads the code.
+    tracemalloc.start()
+    bt.lars_path(x, y, memory=20_000_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000_000
