@@ -55,7 +55,7 @@ def fraa_costs(
     book_completion(costs, blocks, rank, max_iter)
     if n_clusters != 1 and costs.at_worst:
         book_regroup(costs, blocks, blocks, shuffled=True)
-        costs.passes = math.inf  # Each cluster is completed in passes of its own.
+        costs.passes = math.inf  # Each batch of clusters is completed in passes of its own.
         bases = 8 * blocks.shape[1] * min(rank * (n_clusters or n_sampled), blocks.shape[0])
         costs.hold(bases + 24 * blocks.shape[0], "the bases of the clusters")
     book_delivery(costs, x, blocks, written, 4 * x.dtype.itemsize)

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.cluster.vq import kmeans2, vq
 
-from big_trcm.decomposition.fraa_completion import Fit, Settings, complete_each, totals_of
+from big_trcm.decomposition.fraa_completion import (
+    SPARE_VECTORS,
+    Fit,
+    Settings,
+    complete_each,
+    totals_of,
+)
 from big_trcm.engine.blocks import RowBlocks, regroup, split_rows
 from big_trcm.engine.passes import Engine
 
@@ -49,8 +55,8 @@ def complete_clusters(
         for k, (group, end) in enumerate(zip(groups, ends, strict=True))
     }
     fits = dict.fromkeys(parts, overall)
-    if len(parts) > 1:
-        totals = totals_of(engine, parts, overall.unit)
+    for batch in _batches(engine, len(parts), blocks.shape[1], rank) if len(parts) > 1 else ():
+        totals = totals_of(engine, {k: parts[k] for k in batch}, overall.unit)
         enough = {
             k: parts[k]
             for k, each in totals.items()
@@ -60,6 +66,13 @@ def complete_clusters(
         fits |= complete_each(engine, enough, totals, overall.unit, rank, settings)
     handles = [handle for k, part in parts.items() for handle in fits[k].filled(part).handles]
     return Clustered(labels, list(fits.values()), replace(grouped, handles=handles))
+
+
+def _batches(engine: Engine, n_clusters: int, n_columns: int, rank: int) -> list[range]:
+    """The clusters that share passes: as many as have no more vectors than fill a block."""
+    room = engine.plan.block_bytes // (8 * n_columns * (rank + SPARE_VECTORS))
+    size = engine.stages.fixed("clusters in a batch", max(1, room))
+    return [range(n_clusters)[at : at + size] for at in range(0, n_clusters, size)]
 
 
 def _centers(scores: np.ndarray, count: int, seed: int) -> np.ndarray:

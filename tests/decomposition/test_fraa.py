@@ -1,3 +1,4 @@
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -6,6 +7,7 @@ import xarray as xr
 from sklearn.impute import KNNImputer
 
 import big_trcm as bt
+from big_trcm.decomposition import fraa_clusters
 from tests.samples import hide, low_rank, rmse
 
 
@@ -61,6 +63,22 @@ def test_chunks_budget_and_scheduler_change_nothing(scheduler, chunks):
     gappy = hide(three_planes())[:: 1 if chunks[0] > 1 else 10]
     cut = bt.ifraa(da.from_array(gappy, chunks), 3, 3, memory="400kB", rtol=1e-2)
     np.testing.assert_allclose(cut, bt.ifraa(gappy, 3, 3, rtol=1e-2), atol=1e-8)
+
+
+def test_clusters_share_passes_only_as_far_as_the_budget_allows(monkeypatch):
+    gappy, batches, complete_each = hide(low_rank(160, 150, 1)), [], fraa_clusters.complete_each
+    together = bt.ifraa(gappy, 1, 8, rtol=0.1)
+
+    def watched(engine, parts, *arguments):
+        batches.append(len(parts))
+        return complete_each(engine, parts, *arguments)
+
+    monkeypatch.setattr(fraa_clusters, "complete_each", watched)
+    with dask.config.set(num_workers=1):
+        apart = bt.ifraa(gappy, 1, 8, rtol=0.1, memory="300kB")
+    # Each cluster has 6 vectors of 150 numbers, and a block takes 25 kB.
+    assert max(batches) == 3
+    np.testing.assert_allclose(apart, together, atol=1e-8)
 
 
 def test_the_input_is_read_once():
