@@ -60,7 +60,7 @@ def made_up_events(kind, n_runs, seconds, rng):
         length = rng.uniform(10, 30)
         starts = rng.uniform(-2 * length, 0, 1 if kind == "blocks, same in each run" else n_runs)
         onsets = np.resize(starts, n_runs)[:, None] + np.arange(0, seconds + 60, 2 * length)
-    return [pd.DataFrame({"onset": each, "duration": length}) for each in onsets]
+    return [pd.DataFrame({"onset": each[each < seconds], "duration": length}) for each in onsets]
 
 
 def read_haxby(folder):
