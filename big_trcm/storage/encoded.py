@@ -7,7 +7,7 @@ from typing import Any
 
 import numcodecs
 import numpy as np
-from zarr.codecs import BytesCodec, Crc32cCodec, ShardingCodecIndexLocation
+from zarr.codecs import BytesCodec, Crc32cCodec
 
 Position = tuple[int, ...]
 
@@ -20,7 +20,7 @@ def has_usual_shards(array: Any) -> bool:
     return (
         not others
         and sharding.index_codecs == (BytesCodec(), Crc32cCodec())
-        and sharding.index_location == ShardingCodecIndexLocation.end
+        and sharding.to_dict()["configuration"]["index_location"] == "end"
     )
 
 

@@ -278,7 +278,7 @@ def test_the_states_of_another_job_are_never_used(folder):
 
 
 def test_unknown_classes_pickles_and_versions_are_refused(folder):
-    (file,) = folder.glob("0*")
+    file = max(folder.glob("0*"))
     header, arrays = Folder(str(folder)).read(file.stem)
     forged = json.loads(json.dumps(header).replace("fraa_completion.Fit", "fraa.Completion"))
     Folder(str(folder)).write(file.stem, forged, arrays)
