@@ -140,7 +140,8 @@ class Costs:
         plan, peak_bytes, result_bytes = self.plan, int(peak_bytes), int(result_bytes)
         with self.checking():
             plan.concurrency(peak_bytes, label)
-        _, wave = plan.pace(peak_bytes, result_bytes, self.cached)
+        # Tasks that turn out smaller go out in longer waves.
+        _, wave = plan.pace(self.either(peak_bytes, 0), result_bytes, self.cached)
         results = min(n_tasks, WAVES_ALIVE * wave) * result_bytes
         sums = _waiting_sums(n_tasks) * summand_bytes
         running = self._running(peak_bytes, min(plan.threads, n_tasks))

@@ -188,3 +188,13 @@ def test_large_results_shorten_the_waves():
         slots, wave = plan.pace(peak_bytes=50, result_bytes=result_bytes, cached=100)
         assert slots <= wave
         assert 100 + slots * 50 + 2 * wave * result_bytes <= 400
+
+
+@pytest.mark.parametrize("missing", [0.02, 0.1, 0.5])
+def test_a_plan_for_any_gaps_covers_that_for_known_ones(missing):
+    x = da.empty((200_000, 100), chunks=(5000, 100))
+    known, any_share = (
+        bt.plan(bt.impute, x, memory="80MB", workers=2, missing=share) for share in (missing, None)
+    )
+    assert known.driver_bytes <= any_share.driver_bytes
+    assert known.worker_bytes <= any_share.worker_bytes
