@@ -13,6 +13,7 @@ import numpy as np
 
 from big_trcm.data.nifti.cleaning import clean
 from big_trcm.data.nifti.files import VolumeFile
+from big_trcm.engine.allocator import return_freed_memory
 from big_trcm.engine.handles import Kept, Shelf, load
 from big_trcm.engine.passes import Engine
 from big_trcm.storage.chunks import CHUNK_BYTES
@@ -145,6 +146,7 @@ def _widened(engine: Engine, series: VoxelSeries) -> VoxelSeries:
     peak_bytes = 2 * height * step * max(tile.shape[1] for tile in tiles) * series.dtype.itemsize
     joined = engine.map(_join, tasks, label="regrouping volumes", peak_bytes=peak_bytes)
     wide = list(joined)
+    return_freed_memory()  # The next pass has arrays of other sizes, and would not reuse it.
     edges = range(0, len(wide) + 1, len(groups))
     bands = [wide[start:stop] for start, stop in itertools.pairwise(edges)]
     return replace(series, height=height, bands=bands, shelf=shelf)
