@@ -1,5 +1,7 @@
 import signal
 import socket
+import sys
+import tracemalloc
 from uuid import uuid4
 
 import dask
@@ -15,6 +17,13 @@ from tests import s3
 def every_task_travels(monkeypatch):
     """Test data is small, and the driver would otherwise keep most of its tasks from a cluster."""
     monkeypatch.setattr(passes, "_LARGEST_ON_DRIVER", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_interning_while_tracing(monkeypatch):
+    """pathlib interns names. Python now and then rebuilds their table, which takes megabytes."""
+    intern = sys.intern
+    monkeypatch.setattr(sys, "intern", lambda s: s if tracemalloc.is_tracing() else intern(s))
 
 
 @pytest.fixture(scope="session", autouse=True)
