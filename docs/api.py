@@ -58,7 +58,7 @@ def heading(level: int, name: str, thing: Any, called: bool) -> str:
         given = inspect.signature(thing).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in given if p.name != "self"]
         call = f"{name.rpartition('.')[2]}{inspect.Signature(bare)}"
-        text += f"```python\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n\n"
+        text += f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n\n"
     return text
 
 
