@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,8 +79,10 @@ def complete(
 
 def totals_of(engine: Engine, parts: Mapping[int, RowBlocks], unit: float) -> dict[int, Totals]:
     """One pass over several matrices."""
-    work = partial(_sum_each, engine, parts, _totals, dict.fromkeys(parts, (unit,)))
-    found = engine.stages.once("adding up columns", lambda: list(work().items()))
+    arguments = dict.fromkeys(parts, (unit,))
+    found = engine.stages.once(
+        "adding up columns", lambda: list(_sum_each(engine, parts, _totals, arguments).items())
+    )
     return {number: Totals(*each) for number, each in found}
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import scipy.stats
 
 from big_trcm.data.inputs import as_labelled
-from big_trcm.data.matrix import Dim, matrix_layout
+from big_trcm.data.matrix import Dim, matrix_layout, tall_layout
 from big_trcm.data.results import Result
 from big_trcm.data.survey import survey
 from big_trcm.engine.blocks import RowBlocks, take_cells
@@ -105,10 +105,10 @@ def identity_test(
     _check(side, other, n_simulations, seed)
     data = as_labelled(x, variable=variable)
     layout = matrix_layout(data, dim)
-    wide = layout.matrix_shape[1] > layout.matrix_shape[0]
+    tall, _ = tall_layout(layout)
     with Engine(memory, scratch, progress) as engine:
-        blocks = row_blocks(engine, data.values, layout.transposed if wide else layout, data.dtype)
-        lines = _complete_lines(engine, blocks, are_rows=(side == "rows") != wide)
+        blocks = row_blocks(engine, data.values, tall, data.dtype)
+        lines = _complete_lines(engine, blocks, are_rows=(side == "rows") == (tall == layout))
     vectors, squares = _leading_vectors(lines)
 
     rng, (size, rank) = np.random.default_rng([seed, 3]), vectors.shape

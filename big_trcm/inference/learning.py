@@ -171,10 +171,8 @@ def _own_spreads(residuals: np.ndarray, spreads: np.ndarray, df: int) -> np.ndar
 
 
 def _moderated_spreads(variances: np.ndarray, df: int) -> np.ndarray:
-    variances, dfs = (
-        np.maximum(variances, 1e-20 * np.median(variances) + 1e-200),
-        np.full(len(variances), df),
-    )
+    variances = np.maximum(variances, 1e-20 * np.median(variances) + 1e-200)
+    dfs = np.full(len(variances), df)
     return np.sqrt(VariancePrior.of(variances, dfs).moderate(variances, dfs)) + 1e-150
 
 

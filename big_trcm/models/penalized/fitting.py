@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from big_trcm.data.inputs import Labelled
+from big_trcm.data.matrix import tall_layout
 from big_trcm.data.ordering import checked_runs
 from big_trcm.data.survey import Survey
 from big_trcm.engine.blocks import RowBlocks
@@ -77,9 +78,8 @@ def checked_recipe(
     x: Labelled, layout: Layout, request: Request, max_iter: int, std: bool, n_draws: int | None
 ) -> tuple[Layout, Recipe]:
     """The layout whose rows are the long side, and how to fit that. Nothing is read."""
-    tall, asked = layout, _asked(x, layout, request)
-    if layout.matrix_shape[1] > layout.matrix_shape[0]:
-        tall, asked = layout.transposed, asked[::-1]
+    tall, turn = tall_layout(layout)
+    asked = _asked(x, layout, request)[turn]
     recipe = Recipe.of(request.method, asked, tall.matrix_shape, request.penalty, request.seed)
     if recipe.method == "gibbs":
         _check_sampler(tall, recipe, max_iter, n_draws)
